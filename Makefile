@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test protos
+
+demo: .venv/runtime-installed
+	$(BIN)/attnpolicy demo
+
+test: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest
+
+protos: .venv/dev-installed
+	$(BIN)/python -m grpc_tools.protoc -Iattnpolicy/_rpc=protos --python_out=. --pyi_out=. protos/*.proto
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "attnpolicy needs Python 3.11 or later: run make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/runtime-installed: pyproject.toml | $(BIN)/pip
+	@echo "Installing attnpolicy into .venv (once)"
+	$(BIN)/pip install --quiet -e .
+	@touch $@
+
+.venv/dev-installed: pyproject.toml constraints-dev.txt | $(BIN)/pip
+	@echo "Installing attnpolicy, PyTorch and the test tools into .venv (once)"
+	$(BIN)/pip install --quiet -c constraints-dev.txt -e '.[train,dev]'
+	@touch $@ .venv/runtime-installed

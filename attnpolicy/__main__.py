@@ -1,0 +1,5 @@
+"""`python -m attnpolicy` is the command line."""
+
+from attnpolicy.cli import main
+
+main()

@@ -1,0 +1,216 @@
+"""Worlds: environments that yield raw RGB frames and step without making the caller wait."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ale_py
+import gymnasium
+import numpy as np
+from ale_py import roms
+from ale_py.vector_env import AtariVectorEnv
+from gymnasium.spaces import Box, Discrete
+
+from attnpolicy.errors import InputError
+from attnpolicy.frames import Pixels
+from attnpolicy.spec import AtariSpec, EnvSpec, PolicySpec
+
+
+class Arrival(NamedTuple):
+    """What a world shows after a start or an action."""
+
+    frame: Pixels  # [H, W, 3]
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+    life_lost: bool = False
+
+
+class World(ABC):
+    """One environment. Each `start` or `send` is followed by one `receive`."""
+
+    def __init__(self, spec: EnvSpec, actions: tuple[str, ...], rate: float) -> None:
+        self.spec = spec
+        self.actions = actions
+        self.rate = rate  # decisions a second, in real time
+
+    @abstractmethod
+    def start(self, seed: int | None) -> None:
+        """Begin a game. Without a seed, the world's own random stream goes on."""
+
+    @abstractmethod
+    def send(self, action: int) -> None:
+        """Begin a step."""
+
+    @abstractmethod
+    def receive(self) -> Arrival:
+        """Wait for what `start` or `send` began."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release the environment."""
+
+
+class AtariWorld(World):
+    """An emulator on a thread of its own. A frame is the maximum of the last two screens of the skip."""
+
+    def __init__(self, spec: EnvSpec, atari: AtariSpec, game: str) -> None:
+        height, width = _screen_size(game)
+        self._env = AtariVectorEnv(
+            game,
+            num_envs=1,
+            frameskip=atari.frame_skip,
+            maxpool=atari.frame_skip > 1,
+            repeat_action_probability=atari.sticky_actions,
+            noop_max=atari.noop_max,
+            full_action_space=atari.full_action_space,
+            max_num_frames_per_episode=2**31 - 2,  # the rollout loop caps games
+            grayscale=False,
+            img_height=height,
+            img_width=width,
+            stack_num=1,
+            reward_clipping=False,
+            use_fire_reset=False,
+        )
+        super().__init__(spec, tuple(action.name for action in self._env.ale.get_action_set()), 60 / atari.frame_skip)
+        self._fire = self.actions.index("FIRE") if atari.auto_fire and "FIRE" in self.actions else None
+        self._resets = ThreadPoolExecutor(1)  # a seeded reset reloads the ROM, which takes as long as 300 steps
+        self._starting: Future[tuple[Any, dict[str, Any]]] | None = None
+        self._lives = 0
+        self._new_life = False
+        self.emulator_frames = 0
+
+    def start(self, seed: int | None) -> None:
+        self._starting = self._resets.submit(self._env.reset, seed=seed)
+
+    def send(self, action: int) -> None:
+        self._env.send(np.array([self._fire if self._new_life and self._fire is not None else action], np.int64))
+
+    def receive(self) -> Arrival:
+        if self._starting is not None:
+            frames, info = self._starting.result()
+            arrival, self._starting, self._new_life = Arrival(frames[0, 0]), None, True
+        else:
+            frames, reward, terminated, truncated, info = self._env.recv()
+            self._new_life = bool(info["lives"][0] < self._lives)
+            arrival = Arrival(frames[0, 0], float(reward[0]), bool(terminated[0]), bool(truncated[0]), self._new_life)
+        self._lives, self.emulator_frames = int(info["lives"][0]), int(info["episode_frame_number"][0])
+        return arrival
+
+    def close(self) -> None:
+        self._resets.shutdown()
+
+
+@cache
+def _screen_size(game: str) -> tuple[int, int]:
+    """Most games are 210 by 160, but not all."""
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    emulator = ale_py.ALEInterface()
+    emulator.loadROM(str(roms.get_rom_path(game)))
+    height, width = emulator.getScreenDims()
+    return height, width
+
+
+class GymWorld(World):
+    """Any Gymnasium environment with image observations and discrete actions."""
+
+    def __init__(self, spec: EnvSpec) -> None:
+        try:
+            self._env = gymnasium.make(spec.id, **spec.options)  # type: ignore[arg-type]
+        except (gymnasium.error.Error, ImportError, TypeError) as error:
+            raise InputError(f"Gymnasium cannot make {spec.id}: {error}") from None
+        seen, actions = self._env.observation_space, self._env.action_space
+        if not (isinstance(seen, Box) and seen.dtype == np.uint8 and seen.shape[2:] in ((), (1,), (3,)) and seen.shape[1:]):
+            self.close()
+            kind = f"{seen.dtype} arrays of shape {seen.shape}" if isinstance(seen, Box) else f"a {type(seen).__name__}"
+            raise InputError(
+                f"{spec.id} observes {kind}, not images. attnpolicy needs uint8 [height, width, 3] or "
+                "[height, width]: register the environment with a wrapper that gives those."
+            )
+        if not isinstance(actions, Discrete):
+            self.close()
+            raise InputError(
+                f"{spec.id} takes {type(actions).__name__} actions, and attnpolicy needs Discrete ones: "
+                "register the environment with a wrapper that offers a fixed set of actions."
+            )
+        self._first = int(actions.start)
+        meanings = getattr(self._env.unwrapped, "get_action_meanings", list)()
+        names = meanings if len(meanings) == actions.n else range(self._first, self._first + int(actions.n))
+        super().__init__(spec, tuple(map(str, names)), self._env.metadata.get("render_fps") or 30)
+
+    def start(self, seed: int | None) -> None:
+        self._arrival = Arrival(_rgb(self._env.reset(seed=seed)[0]))
+
+    def send(self, action: int) -> None:
+        image, reward, terminated, truncated, _ = self._env.step(self._first + action)
+        self._arrival = Arrival(_rgb(image), float(reward), bool(terminated), bool(truncated))
+
+    def receive(self) -> Arrival:
+        return self._arrival
+
+    def close(self) -> None:
+        self._env.close()  # type: ignore[no-untyped-call]
+
+
+def _rgb(image: Pixels) -> Pixels:
+    """A copy with three channels: an environment may draw its next frame into the same array."""
+    return np.broadcast_to(np.atleast_3d(image), (*image.shape[:2], 3)).copy()
+
+
+def _atari_keywords(env_id: str) -> dict[str, Any] | None:
+    """What ale-py registered under an id, or None for other environments."""
+    entry = gymnasium.registry.get(env_id)
+    return entry.kwargs if entry and entry.entry_point == f"{ale_py.env.__name__}:AtariEnv" else None
+
+
+def describe(env_id: str) -> EnvSpec:
+    """Return the settings that an id, typed by the user, stands for."""
+    if ":" in env_id:
+        sys.path.append(str(Path.cwd()))  # `module:Name-v0` may name a module in the current folder
+    keywords = _atari_keywords(env_id)
+    if keywords is None:
+        return EnvSpec(id=env_id)
+    if keywords["frameskip"] not in (1, 4):
+        raise InputError(f"{env_id} skips a random number of frames. Use the game's ALE/...-v5 or NoFrameskip id.")
+    return EnvSpec(id=env_id, atari=AtariSpec(sticky_actions=keywords["repeat_action_probability"]))
+
+
+def choose(policy: PolicySpec, env_id: str | None = None, max_steps: int | None = None, **atari: object) -> EnvSpec:
+    """Return the environment to play: the policy's own, or the one named. `atari` overrides where not None."""
+    spec = policy.env
+    if env_id is not None:
+        named = describe(env_id)
+        if spec is None or spec.id != env_id:
+            if spec and spec.atari and named.atari:  # the policy's pace carries over to other games
+                named = named.changed(atari=named.atari.changed(frame_skip=spec.atari.frame_skip))
+            spec = named
+    elif spec is None:
+        raise InputError("The policy's spec names no environment. Pass one with --env.")
+    elif ":" in spec.id:
+        raise InputError(f"The policy's environment would import a Python module. To allow it, pass --env {spec.id}")
+    if changes := {key: value for key, value in atari.items() if value is not None}:
+        if spec.atari is None:
+            raise InputError(f"{spec.id} is not an Atari game, so it has no {' or '.join(changes)}.")
+        spec = spec.changed(atari=spec.atari.changed(**changes))
+    return spec if max_steps is None else spec.changed(max_steps=max_steps)
+
+
+def _make(spec: EnvSpec) -> World:
+    keywords = _atari_keywords(spec.id)
+    if keywords is None and spec.atari is None:
+        return GymWorld(spec)
+    if keywords is None or spec.atari is None or spec.options:
+        raise InputError(f"The settings do not fit {spec.id}: Atari games take env.atari, and others env.options.")
+    return AtariWorld(spec, spec.atari, keywords["game"])
+
+
+@contextmanager
+def open_worlds(spec: EnvSpec, count: int) -> Iterator[list[World]]:
+    """Make `count` copies of an environment, and close them afterwards."""
+    with ExitStack() as stack:
+        yield [stack.enter_context(closing(_make(spec))) for _ in range(count)]

@@ -1,0 +1,30 @@
+"""Errors whose message is meant for the user: the command line prints them without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class AttnPolicyError(Exception):
+    """The base of every error that attnpolicy raises on purpose."""
+
+
+class InputError(AttnPolicyError, ValueError):
+    """A frame, file, name or setting cannot be used."""
+
+
+class UnknownNameError(InputError):
+    """A name is not among the valid ones."""
+
+    def __init__(self, kind: str, name: str, valid: Iterable[str]) -> None:
+        names = sorted(valid)
+        nearest = get_close_matches(name, names, n=1)
+        guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        super().__init__(f"There is no {kind} {name[:100]!r}.{guess} Choose from: {', '.join(names)}.")
+
+
+class ServerError(AttnPolicyError):
+    """A server could not be reached, or ended the call. `code` names the gRPC status."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code

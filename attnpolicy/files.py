@@ -1,0 +1,32 @@
+"""Writing files so that a crash leaves the old contents or the new, never a part."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from attnpolicy.errors import InputError
+
+PARTIAL_PREFIX = ".partial-"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` if the block ends without an error."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file to write.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}{path.suffix}")  # encoders go by the suffix
+    try:
+        yield scratch
+        with scratch.open("r+b") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text atomically."""
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")

@@ -1,0 +1,101 @@
+"""The replay Q-learner."""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from attnpolicy.rollout import Step
+
+from .devices import captured, require_memory
+from .losses import q_target
+from .networks import QNetwork
+from .recipes import Recipe
+from .replay import Replay, Transitions
+
+
+class QLearner:
+    """Learns `online` from replay. `average` trails it, gives the targets, and is the one evaluated and exported."""
+
+    def __init__(self, recipe: Recipe, actions: int, device: torch.device) -> None:
+        require_memory(device, recipe.replay * torch.Size(recipe.frames.frame_shape).numel())
+        self.recipe = recipe
+        self.online = QNetwork(recipe.frames, recipe.network, actions).to(device)
+        self.average = copy.deepcopy(self.online).requires_grad_(False)
+        self.optimiser = torch.optim.Adam(
+            self.online.parameters(),
+            lr=torch.tensor(recipe.learning_rate, device=device),  # a tensor, so that a captured graph sees changes
+            eps=1e-5,
+            fused=True,
+            capturable=device.type == "cuda",
+        )
+        self.replay = Replay(recipe, device)
+        self.readings = {name: torch.zeros((), device=device) for name in ("loss", "value", "mask_area")}
+        self._learn = captured(self._round, device)
+
+    def epsilon(self, step: int) -> float:
+        """How often to act at random."""
+        return max(self.recipe.final_epsilon, 1 - step / self.recipe.explore_steps)
+
+    def learning_rate(self, step: int) -> float:
+        """Constant for half of the run, then falling linearly."""
+        fallen = min(1, max(0, 2 * step / self.recipe.steps - 1))
+        return self.recipe.learning_rate * (1 - fallen * (1 - self.recipe.final_rate_share))
+
+    def observe(self, steps: Sequence[Step], step: int) -> None:
+        """Store a step of every world and, once the replay is warm, make one round of updates."""
+        self.replay.add(steps)
+        if self.replay.added >= max(self.recipe.warm_up, (self.recipe.n_step + 1) * self.recipe.worlds):
+            self.optimiser.param_groups[0]["lr"].fill_(self.learning_rate(step))
+            self._learn()
+
+    def _round(self) -> None:
+        drawn = self.replay.sample(self.recipe.updates * self.recipe.batch)
+        batches = zip(*(field.split(self.recipe.batch) for field in drawn), strict=True)
+        self.replay.prioritise(drawn.start, torch.cat([self._update(Transitions(*batch)) for batch in batches]))
+
+    def _update(self, batch: Transitions) -> Tensor:  # [B], the errors
+        with torch.no_grad():
+            after = self.online.patches(self.replay.stacks(batch.end))
+            next_values = self.average.from_patches(after)[0]
+            chooser = self.online.from_patches(after)[0] if self.recipe.double else next_values
+            target = q_target(chooser, next_values, batch.reward, batch.discount)
+        values, attention = self.online(self._augmented(self.replay.stacks(batch.start)))
+        taken: Tensor = values.gather(1, batch.action[:, None]).squeeze(1)
+        loss = (F.huber_loss(taken, target, reduction="none") * batch.weight).mean()
+        area = loss.new_ones(()) if attention is None else attention.mean()
+        self.optimiser.zero_grad()
+        (loss + self.recipe.area_penalty * area).backward()
+        self.optimiser.step()
+        with torch.no_grad():
+            torch._foreach_lerp_(list(self.average.parameters()), list(self.online.parameters()), self.recipe.target_rate)
+            torch._foreach_copy_(list(self.readings.values()), [loss, taken.mean(), area])
+            return taken - target
+
+    def _augmented(self, stacks: Tensor) -> Tensor:
+        """Add Gaussian noise, at a strength drawn for each stack. Targets come from clean frames."""
+        if not self.recipe.noise:
+            return stacks
+        strength = 255 * self.recipe.noise * torch.rand((len(stacks), 1, 1, 1), device=stacks.device) ** 2
+        return torch.randn(stacks.shape, device=stacks.device).mul_(strength).add_(stacks)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Both networks and the optimiser's moments, under flat names."""
+        parts = {"online": self.online.state_dict(), "average": self.average.state_dict()}
+        parts |= {f"adam.{index}": moments for index, moments in self.optimiser.state_dict()["state"].items()}
+        return {f"{part}.{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        """The inverse of `tensors`."""
+        self.online.load_state_dict(under("online", tensors))
+        self.average.load_state_dict(under("average", tensors))
+        state = self.optimiser.state_dict()
+        state["state"] = {i: found for i in state["param_groups"][0]["params"] if (found := under(f"adam.{i}", tensors))}
+        self.optimiser.load_state_dict(state)
+
+
+def under(part: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors of one part of a checkpoint."""
+    return {name.removeprefix(f"{part}."): tensor for name, tensor in tensors.items() if name.startswith(f"{part}.")}

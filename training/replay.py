@@ -1,0 +1,92 @@
+"""Prioritised replay that stores each frame once, as bytes, on the learner's device."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnpolicy.rollout import Step
+
+from .losses import n_step_return
+from .recipes import Recipe
+
+
+class Transitions(NamedTuple):
+    """Sampled steps, as places in the replay: `Replay.stacks` fetches their pixels."""
+
+    start: Tensor
+    action: Tensor
+    reward: Tensor  # discounted over up to n steps
+    end: Tensor
+    discount: Tensor  # of the value at `end`
+    weight: Tensor  # corrects for the priorities
+
+
+class Replay:
+    """A ring with one row for each step of all worlds. Sampling has fixed shapes and never waits for the device."""
+
+    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+        self.recipe = recipe
+        self.size = recipe.replay // recipe.worlds * recipe.worlds
+        self.added = 0
+        self.frames = torch.empty((self.size, *recipe.frames.frame_shape), dtype=torch.uint8, device=device)
+        self.facts = torch.zeros((self.size, 5), device=device)
+        self.age, self.action, self.reward, self.last, self.terminal = self.facts.unbind(1)
+        self.priority = torch.zeros(self.size, dtype=torch.float64, device=device)  # 0 where not to be sampled
+        self.top_priority = torch.ones((), dtype=torch.float64, device=device)
+        self._back = torch.arange(recipe.frames.stack - 1, -1, -1, device=device)
+        self._ahead = torch.arange(1, recipe.n_step + 1, device=device)
+
+    def _row(self, offset: int) -> slice:
+        start = (self.added + offset * self.recipe.worlds) % self.size
+        return slice(start, start + self.recipe.worlds)
+
+    def add(self, steps: Sequence[Step]) -> None:
+        """Store one step of every world."""
+        recipe, row = self.recipe, self._row(0)
+        facts = np.array(
+            [
+                (s.index, s.action, s.reward, s.last, s.terminated or (recipe.life_loss_ends and s.life_lost))
+                for s in steps
+            ],
+            np.float32,
+        )
+        if recipe.clip_rewards:
+            facts[:, 2] = facts[:, 2].clip(-1, 1)
+        self.facts[row] = torch.from_numpy(facts)
+        self.frames[row] = torch.from_numpy(np.array([s.observation[-recipe.frames.channels :] for s in steps]))
+        self.priority[self._row(recipe.frames.stack - 1)] = 0  # its stack began in the row just overwritten
+        if self.added >= recipe.n_step * recipe.worlds:
+            ready = self._row(-recipe.n_step)  # its n steps are now known
+            self.priority[ready] = self.top_priority * (1 - self.last[ready])
+        self.added += recipe.worlds
+
+    def stacks(self, places: Tensor) -> Tensor:  # [B] -> uint8 [B, stack * channels, h, w]
+        """Rebuild the stacks that the policy was given at these places."""
+        age = self.age[places].long()[:, None]
+        sources = (places[:, None] - torch.minimum(self._back, age) * self.recipe.worlds) % self.size
+        frames = self.frames.index_select(0, sources.flatten())
+        if self.recipe.frames.padding == "zeros":
+            frames *= (self._back <= age).reshape(-1, 1, 1, 1)
+        return frames.reshape(-1, *self.recipe.frames.observation_shape)
+
+    def sample(self, count: int) -> Transitions:
+        """Draw steps in proportion to their priority."""
+        total = self.priority.cumsum(0)
+        draws = torch.rand(count, dtype=total.dtype, device=total.device) * total[-1]
+        start = torch.searchsorted(total, draws, right=True).clamp_(max=self.size - 1)
+        following = (start[:, None] + self._ahead * self.recipe.worlds) % self.size
+        terminals = self.terminal[following] > 0
+        ends = terminals | (self.last[following] > 0)
+        reward, span, discount = n_step_return(self.reward[following], ends, terminals, self.recipe.discount)
+        end = (start + span * self.recipe.worlds) % self.size
+        weight = self.priority[start] ** -self.recipe.importance_exponent
+        return Transitions(start, self.action[start].long(), reward, end, discount, (weight / weight.mean()).float())
+
+    def prioritise(self, places: Tensor, errors: Tensor) -> None:
+        """Make steps with large errors likelier to be drawn."""
+        priority = (errors.abs().double() + 1e-3) ** self.recipe.priority_exponent
+        self.priority[places] = priority
+        self.top_priority.copy_(torch.maximum(0.996 * self.top_priority, priority.max()))

@@ -1,0 +1,87 @@
+"""The run folder: `run.json`, one checkpoint, TensorBoard logs and, in the end, `policy.onnx`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from attnpolicy.errors import InputError
+from attnpolicy.files import PARTIAL_PREFIX, replacing, write_text
+from attnpolicy.spec import PolicySpec, Settings, Stored
+
+from .recipes import Plan, settings
+
+PLAN, CHECKPOINT, POLICY, LOCK = "run.json", "checkpoint.safetensors", "policy.onnx", ".lock"
+
+
+class Evaluation(Settings):
+    step: int
+    seconds: float
+    scores: tuple[float, ...]
+
+
+class Progress(Stored):
+    """What a checkpoint holds besides tensors."""
+
+    spec: PolicySpec
+    step: int = 0
+    games: int = 0
+    seconds: float = 0
+    evaluations: tuple[Evaluation, ...] = ()
+
+
+def read_plan(folder: Path) -> Plan:
+    if not (folder / PLAN).is_file():
+        raise InputError(f"{folder} holds no run: it has no {PLAN}. Name a folder that `attnpolicy train` made.")
+    return Plan.from_json((folder / PLAN).read_bytes(), str(folder / PLAN))
+
+
+def check_folder(folder: Path, plan: Plan, resume: bool) -> None:
+    """Refuse a folder that holds anything but, when resuming, this same run."""
+    if resume and (folder / PLAN).exists():
+        stored = read_plan(folder)
+        old, new = (settings(p) | {"recipe": p.name, "seed": p.seed, "steps": None} for p in (stored, plan))
+        if changes := [f"{key} was {old.get(key)}, not {new.get(key)}" for key in old | new if old.get(key) != new.get(key)]:
+            raise InputError(f"{folder} holds a run with other settings: {'; '.join(changes)}. Only --steps may change.")
+    elif (folder / PLAN).exists():
+        raise InputError(f"{folder} already holds a run. Pass --resume to continue it, or choose another --out.")
+    elif folder.is_file() or any(p.name != LOCK and not p.name.startswith(PARTIAL_PREFIX) for p in folder.glob("*")):
+        raise InputError(f"{folder} is not empty, and holds no run. Choose a new or empty folder for --out.")
+
+
+@contextmanager
+def claim(folder: Path, plan: Plan, resume: bool) -> Iterator[None]:
+    """Hold the folder for this process, and record the plan in it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / LOCK).acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another process is training in {folder}. Stop it, or choose another --out.") from None
+    with lock:
+        check_folder(folder, plan, resume)
+        for leftover in folder.glob(f"{PARTIAL_PREFIX}*"):
+            leftover.unlink()
+        write_text(folder / PLAN, plan.model_dump_json(indent=2) + "\n")
+        yield
+
+
+def write_checkpoint(folder: Path, progress: Progress, tensors: dict[str, Tensor]) -> None:
+    on_cpu = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    with replacing(folder / CHECKPOINT) as scratch:
+        scratch.write_bytes(save(on_cpu, {"progress": progress.model_dump_json()}))
+
+
+def read_checkpoint(folder: Path) -> tuple[Progress, dict[str, Tensor]]:
+    path = folder / CHECKPOINT
+    if not path.is_file():
+        raise InputError(f"{folder} has no checkpoint yet. Let it train for longer, with --resume if it stopped.")
+    try:
+        with safe_open(path, "pt") as file:
+            progress = Progress.from_json((file.metadata() or {}).get("progress", ""), str(path))
+            return progress, {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise InputError(f"{path} is damaged: {error}. Restore it from a copy, or start a new run.") from None
