@@ -44,7 +44,9 @@ def inspect(
 
 def play(
     policy: PolicyName,
-    video: Annotated[Path | None, typer.Option(help="Save the first episode, with its map: .webm, .mp4 or .gif.")] = None,
+    video: Annotated[
+        Path | None, typer.Option(help="Save the first episode, with its map: .webm, .mp4 or .gif.")
+    ] = None,
     episodes: Annotated[int, typer.Option(help="Whole games to play.")] = 1,
     seed: Seed = 0,
     env: Env = None,
@@ -82,7 +84,9 @@ def _show_version(asked: bool) -> None:
 
 
 def _root(
-    _: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
 ) -> None:
     """Train visual-attention RL agents, serve them over gRPC, and find out what breaks them."""
 

@@ -118,7 +118,13 @@ def test(name: str, setting: Setting, suite_name: str, threshold: float, out: Pa
         say(f"Testing {policy.name} in {env.summary}: suite {suite.name}, {setting.episodes} episodes a condition")
         with GamesBar("Testing", (len(suite.conditions) + 2) * setting.episodes) as bar:  # with clean and random play
             report = run_suite(
-                policy, suite, env=env, episodes=setting.episodes, seed=setting.seed, threshold=threshold, watch=bar.watch
+                policy,
+                suite,
+                env=env,
+                episodes=setting.episodes,
+                seed=setting.seed,
+                threshold=threshold,
+                watch=bar.watch,
             )
     words = ["attnpolicy", "test", rerun_as or name, "--suite", suite_name, "--threshold", str(threshold)]
     page = report.changed(command=shlex.join(words + setting.options())).write(out)

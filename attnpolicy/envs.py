@@ -125,7 +125,9 @@ class GymWorld(World):
         except (gymnasium.error.Error, ImportError, TypeError) as error:
             raise InputError(f"Gymnasium cannot make {spec.id}: {error}") from None
         seen, actions = self._env.observation_space, self._env.action_space
-        if not (isinstance(seen, Box) and seen.dtype == np.uint8 and seen.shape[2:] in ((), (1,), (3,)) and seen.shape[1:]):
+        if not (
+            isinstance(seen, Box) and seen.dtype == np.uint8 and seen.shape[2:] in ((), (1,), (3,)) and seen.shape[1:]
+        ):
             self.close()
             kind = f"{seen.dtype} arrays of shape {seen.shape}" if isinstance(seen, Box) else f"a {type(seen).__name__}"
             raise InputError(
@@ -139,7 +141,7 @@ class GymWorld(World):
                 "register the environment with a wrapper that offers a fixed set of actions."
             )
         self._first = int(actions.start)
-        meanings = getattr(self._env.unwrapped, "get_action_meanings", list)()
+        meanings: list[str] = getattr(self._env.unwrapped, "get_action_meanings", list)()
         names = meanings if len(meanings) == actions.n else range(self._first, self._first + int(actions.n))
         super().__init__(spec, tuple(map(str, names)), self._env.metadata.get("render_fps") or 30)
 
@@ -154,7 +156,7 @@ class GymWorld(World):
         return self._arrival
 
     def close(self) -> None:
-        self._env.close()  # type: ignore[no-untyped-call]
+        self._env.close()
 
 
 def _rgb(image: Pixels) -> Pixels:

@@ -60,7 +60,9 @@ class OnnxModel:
         except Exception as error:
             raise InputError(f"{self._path} does not run on the input that its spec describes: {error}") from None
         if values.shape != (2, len(self.spec.actions)) or (attention is not None and attention.ndim != 3):
-            raise InputError(f"The outputs of {self._path} do not have the shapes that its spec describes. Export it again.")
+            raise InputError(
+                f"The outputs of {self._path} do not have the shapes that its spec describes. Export it again."
+            )
 
     def run(self, observations: Pixels, attention: bool = False) -> Outputs:
         names = ["values", "attention"] if attention else ["values"]

@@ -16,7 +16,7 @@ from attnpolicy.files import replacing
 from attnpolicy.frames import Floats, Pixels, placement
 from attnpolicy.spec import FrameSpec
 
-GLOW = (0, 230, 255)
+GLOW = np.array([0, 230, 255], np.float32)
 CODECS = {".webm": "VP80", ".mp4": "vp09"}  # OpenCV's wheels have no H.264 encoder
 PANEL_SIDE = 210
 
@@ -32,7 +32,7 @@ def overlay(frame: Pixels, saliency: Floats) -> Pixels:
     """Dim the frame, and light it up where the map is high. The map may be of any size."""
     weight = cv2.resize(saliency, frame.shape[1::-1])[..., None]
     grey = cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)[..., None]
-    return cast(Pixels, (0.6 * grey + 0.7 * weight * np.float32(GLOW)).clip(0, 255).astype(np.uint8))
+    return cast(Pixels, (0.6 * grey + 0.7 * weight * GLOW).clip(0, 255).astype(np.uint8))
 
 
 def panels(spec: FrameSpec, frame: Pixels, observation: Pixels, saliency: Floats | None) -> Pixels:
@@ -48,7 +48,9 @@ def panels(spec: FrameSpec, frame: Pixels, observation: Pixels, saliency: Floats
 
 def write_gif(file: Path | BinaryIO, frames: Iterable[Pixels], rate: float) -> None:
     images = (Image.fromarray(frame).quantize(128, Image.Quantize.FASTOCTREE) for frame in frames)
-    next(images).save(file, "GIF", save_all=True, append_images=images, duration=max(20, round(1000 / rate, -1)), loop=0)
+    next(images).save(
+        file, "GIF", save_all=True, append_images=images, duration=max(20, round(1000 / rate, -1)), loop=0
+    )
 
 
 def require_video_name(path: Path) -> None:

@@ -87,7 +87,8 @@ class Policy(ABC):
         """
         count = len(episodes)
         kinds = [saliency] * count if saliency is None or isinstance(saliency, str) else saliency
-        rewards = np.broadcast_to(reward, count) if np.ndim(reward) == 0 else np.asarray(reward)
+        rewards = np.asarray(reward, float).tolist()
+        rewards = rewards if isinstance(rewards, list) else [rewards] * count
         if not count == len(frames) == len(kinds) == len(rewards):
             raise InputError(
                 f"There are {count} episodes, {len(frames)} frames, {len(kinds)} saliency kinds and "
@@ -95,9 +96,10 @@ class Policy(ABC):
             )
         if len(set(episodes)) < count:
             raise InputError("An episode appears twice in one call. Give it its frames one call at a time.")
-        queries = [self._query(*parts) for parts in zip(episodes, frames, kinds, rewards.tolist(), strict=True)]
+        queries = [self._query(*parts) for parts in zip(episodes, frames, kinds, rewards, strict=True)]
+        answers = self._answer(queries) if queries else []
         decisions = []
-        for query, frame, (action, values, seen) in zip(queries, frames, queries and self._answer(queries), strict=True):
+        for query, frame, (action, values, seen) in zip(queries, frames, answers, strict=True):
             query.episode.observation = query.observation
             aligned = None if seen is None else align(self.spec.frames, seen, *frame.shape[:2])
             decisions.append(Decision(action, values, aligned))

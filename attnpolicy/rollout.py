@@ -77,7 +77,17 @@ class _Table:
         stack = self.episode.observation
         assert stack is not None
         return Step(
-            self.game, self.index - 1, frame, reward, self.score, terminated, truncated, life_lost, stack, decision, action
+            self.game,
+            self.index - 1,
+            frame,
+            reward,
+            self.score,
+            terminated,
+            truncated,
+            life_lost,
+            stack,
+            decision,
+            action,
         )
 
 
@@ -130,9 +140,3 @@ def rollout(policy: Policy, worlds: Sequence[World], games: Iterable[Game]) -> I
     finally:
         for table in tables:
             table.episode.close()
-
-
-def scores(policy: Policy, worlds: Sequence[World], games: Sequence[Game]) -> list[float]:
-    """Play whole games and return their scores, in order."""
-    ended = {step.game: step.score for steps in rollout(policy, worlds, games) for step in steps if step.last}
-    return [ended[game] for game in games]

@@ -38,7 +38,9 @@ class Stored(Settings):
         version = fields.get("version") if isinstance(fields, dict) else None
         known = cls.model_fields["version"].default
         if isinstance(version, int) and version > known:
-            raise InputError(f"{source} has format version {version}, and this release reads {known}. Upgrade attnpolicy.")
+            raise InputError(
+                f"{source} has format version {version}, and this release reads {known}. Upgrade attnpolicy."
+            )
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
@@ -108,6 +110,7 @@ class Provenance(Settings):
     steps: int
     device: str
     attnpolicy: str
+    settings: dict[str, JsonValue] = {}  # all of them: the command relies on the defaults of its release
 
 
 class PolicySpec(Stored):

@@ -32,4 +32,6 @@ class TorchModel:
         self._inputs[:count] = torch.from_numpy(observations)
         self._run()
         values, maps = self._outputs
-        return Outputs(values[:count].cpu().numpy(), maps[:count].cpu().numpy() if attention and maps is not None else None)
+        return Outputs(
+            values[:count].cpu().numpy(), maps[:count].cpu().numpy() if attention and maps is not None else None
+        )

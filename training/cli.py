@@ -1,5 +1,6 @@
 """The `train` and `export` commands. PyTorch is imported only when one of them runs."""
 
+import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,6 +49,8 @@ def train(
 ) -> None:
     """Train an agent, and write OUT/policy.onnx."""
     _require_extra()
+    # PyTorch's threads spin while they wait. Left long, that makes training 50 times slower on a busy machine.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     from attnpolicy.envs import describe
     from attnpolicy.terminal import say
 
@@ -83,4 +86,4 @@ def export(
     from .export import export_run
 
     difference = export_run(run, output)
-    say(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB). On real frames it is within {difference:.0e} of PyTorch.")
+    say(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB), within {difference:.0e} of PyTorch on real frames")

@@ -46,7 +46,9 @@ def export_run(folder: Path, path: Path) -> float:
     try:
         network.load_state_dict(under("average", tensors))
     except RuntimeError:
-        raise InputError(f"The checkpoint in {folder} does not fit the network in its {PLAN}. Was that edited?") from None
+        raise InputError(
+            f"The checkpoint in {folder} does not fit the network in its {PLAN}. Was that edited?"
+        ) from None
     return export_network(network, progress.spec, tensors["samples"], path)
 
 
@@ -84,7 +86,9 @@ def _compare(module: nn.Module, model: OnnxModel, samples: Tensor) -> float:
     for batch in (samples[:1], samples[:3], samples[:8], samples):
         with torch.no_grad():
             expected = [output.numpy() for output in module(batch)]
-        for name, want, got in zip(("values", "maps"), expected, model.run(batch.numpy(), model.spec.attention), strict=False):
+        for name, want, got in zip(
+            ("values", "maps"), expected, model.run(batch.numpy(), model.spec.attention), strict=False
+        ):
             difference = float(np.abs(want - got).max())
             if not difference <= TOLERANCE * max(1, np.abs(want).max()):
                 raise ExportError(

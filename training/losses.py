@@ -27,3 +27,8 @@ def q_target(
     """Return the reward plus the discounted value of the next action that `next_chooser` prefers."""
     best = next_chooser.argmax(dim=1, keepdim=True)
     return reward + discount * next_target.gather(1, best).squeeze(1)
+
+
+def action_gap(values: Tensor, action: Tensor) -> Tensor:  # [B, A], [B] -> [B]
+    """Return how far each action's value lies below the best. Advantage learning takes a share of it off the target."""
+    return values.amax(dim=1) - values.gather(1, action[:, None]).squeeze(1)

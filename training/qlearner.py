@@ -9,8 +9,9 @@ from torch.nn import functional as F
 
 from attnpolicy.rollout import Step
 
+from .augment import augment
 from .devices import captured, require_memory
-from .losses import q_target
+from .losses import action_gap, q_target
 from .networks import QNetwork
 from .recipes import Recipe
 from .replay import Replay, Transitions
@@ -57,12 +58,12 @@ class QLearner:
         self.replay.prioritise(drawn.start, torch.cat([self._update(Transitions(*batch)) for batch in batches]))
 
     def _update(self, batch: Transitions) -> Tensor:  # [B], the errors
-        with torch.no_grad():
-            after = self.online.patches(self.replay.stacks(batch.end))
-            next_values = self.average.from_patches(after)[0]
-            chooser = self.online.from_patches(after)[0] if self.recipe.double else next_values
-            target = q_target(chooser, next_values, batch.reward, batch.discount)
-        values, attention = self.online(self._augmented(self.replay.stacks(batch.start)))
+        stacks = self.replay.stacks(batch.start)
+        patches = self.online.patches(stacks)
+        target = self._target(batch, patches)  # always from clean frames
+        if self.recipe.augment.noise or self.recipe.augment.tone:
+            patches = self.online.patches(augment(stacks, self.recipe.augment))
+        values, attention = self.online.from_patches(patches)
         taken: Tensor = values.gather(1, batch.action[:, None]).squeeze(1)
         loss = (F.huber_loss(taken, target, reduction="none") * batch.weight).mean()
         area = loss.new_ones(()) if attention is None else attention.mean()
@@ -70,16 +71,21 @@ class QLearner:
         (loss + self.recipe.area_penalty * area).backward()
         self.optimiser.step()
         with torch.no_grad():
-            torch._foreach_lerp_(list(self.average.parameters()), list(self.online.parameters()), self.recipe.target_rate)
+            torch._foreach_lerp_(
+                list(self.average.parameters()), list(self.online.parameters()), self.recipe.target_rate
+            )
             torch._foreach_copy_(list(self.readings.values()), [loss, taken.mean(), area])
             return taken - target
 
-    def _augmented(self, stacks: Tensor) -> Tensor:
-        """Add Gaussian noise, at a strength drawn for each stack. Targets come from clean frames."""
-        if not self.recipe.noise:
-            return stacks
-        strength = 255 * self.recipe.noise * torch.rand((len(stacks), 1, 1, 1), device=stacks.device) ** 2
-        return torch.randn(stacks.shape, device=stacks.device).mul_(strength).add_(stacks)
+    @torch.no_grad()
+    def _target(self, batch: Transitions, patches: Tensor) -> Tensor:  # [B]
+        after = self.online.patches(self.replay.stacks(batch.end))
+        next_values = self.average.from_patches(after)[0]
+        chooser = self.online.from_patches(after)[0] if self.recipe.double else next_values
+        target = q_target(chooser, next_values, batch.reward, batch.discount)
+        if self.recipe.gap_increase:
+            target -= self.recipe.gap_increase * action_gap(self.average.from_patches(patches)[0], batch.action)
+        return target
 
     def tensors(self) -> dict[str, Tensor]:
         """Both networks and the optimiser's moments, under flat names."""
@@ -92,7 +98,9 @@ class QLearner:
         self.online.load_state_dict(under("online", tensors))
         self.average.load_state_dict(under("average", tensors))
         state = self.optimiser.state_dict()
-        state["state"] = {i: found for i in state["param_groups"][0]["params"] if (found := under(f"adam.{i}", tensors))}
+        state["state"] = {
+            i: found for i in state["param_groups"][0]["params"] if (found := under(f"adam.{i}", tensors))
+        }
         self.optimiser.load_state_dict(state)
 
 

@@ -20,6 +20,11 @@ class NetworkSettings(Settings):
     hidden: int = Field(default=256, ge=1, le=8192)
 
 
+class AugmentSettings(Settings):
+    noise: float = Field(default=0.0, ge=0, le=1)
+    tone: float = Field(default=0.0, ge=0, le=10)
+
+
 class Recipe(Settings):
     """The defaults are the `quick` recipe. docs/training.md explains each setting."""
 
@@ -31,24 +36,25 @@ class Recipe(Settings):
     explore_steps: int = Field(default=20_000, ge=1)
     final_epsilon: float = Field(default=0.01, ge=0, le=1)
     # Replay
-    replay: int = Field(default=150_000, ge=1)
+    replay: int = Field(default=100_000, ge=1)
     warm_up: int = Field(default=3_200, ge=1)
     priority_exponent: float = Field(default=0.5, ge=0, le=1)
     importance_exponent: float = Field(default=0.4, ge=0, le=1)
     # Targets
-    discount: float = Field(default=0.99, ge=0, le=1)
-    n_step: int = Field(default=5, ge=1, le=100)
-    double: bool = True
+    discount: float = Field(default=0.98, ge=0, le=1)
+    n_step: int = Field(default=3, ge=1, le=100)
+    double: bool = False
+    gap_increase: float = Field(default=0.8, ge=0, lt=1)
     clip_rewards: bool = True
     life_loss_ends: bool = True
-    target_rate: float = Field(default=0.005, gt=0, le=1)
+    target_rate: float = Field(default=0.01, gt=0, le=1)
     # Updates
     updates: int = Field(default=4, ge=1, le=1024)
     batch: int = Field(default=32, ge=1, le=8192)
     learning_rate: float = Field(default=5e-4, gt=0)
     final_rate_share: float = Field(default=0.1, ge=0, le=1)
     area_penalty: float = Field(default=0.01, ge=0)
-    noise: float = Field(default=0.0, ge=0, le=1)
+    augment: AugmentSettings = AugmentSettings()
     # Bookkeeping
     evaluate_every: int = Field(default=50_000, ge=1)
     evaluation_games: int = Field(default=4, ge=1, le=1024)

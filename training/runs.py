@@ -45,8 +45,12 @@ def check_folder(folder: Path, plan: Plan, resume: bool) -> None:
     if resume and (folder / PLAN).exists():
         stored = read_plan(folder)
         old, new = (settings(p) | {"recipe": p.name, "seed": p.seed, "steps": None} for p in (stored, plan))
-        if changes := [f"{key} was {old.get(key)}, not {new.get(key)}" for key in old | new if old.get(key) != new.get(key)]:
-            raise InputError(f"{folder} holds a run with other settings: {'; '.join(changes)}. Only --steps may change.")
+        if changes := [
+            f"{key} was {old.get(key)}, not {new.get(key)}" for key in old | new if old.get(key) != new.get(key)
+        ]:
+            raise InputError(
+                f"{folder} holds a run with other settings: {'; '.join(changes)}. Only --steps may change."
+            )
     elif (folder / PLAN).exists():
         raise InputError(f"{folder} already holds a run. Pass --resume to continue it, or choose another --out.")
     elif folder.is_file() or any(p.name != LOCK and not p.name.startswith(PARTIAL_PREFIX) for p in folder.glob("*")):

@@ -188,6 +188,7 @@ class _Run:
             steps=self.step,
             device=device_name(replay.frames.device),
             attnpolicy=version("attnpolicy"),
+            settings=settings(self.plan),
         )
         progress = runs.Progress(
             spec=self.spec.changed(provenance=provenance),

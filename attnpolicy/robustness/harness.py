@@ -51,7 +51,9 @@ def run_suite(
         for steps in rollout(policy, worlds, games):
             for step in steps:
                 if step.game in clips and step.index <= CLIP_END:
-                    clips[step.game].append(panels(policy.spec.frames, step.frame, step.observation, step.decision.saliency))
+                    clips[step.game].append(
+                        panels(policy.spec.frames, step.frame, step.observation, step.decision.saliency)
+                    )
                 else:
                     step.game.saliency = None
                 if step.last:

@@ -1,0 +1,118 @@
+import numpy as np
+import pytest
+from toys import CUE_SPEC, Recorder
+
+from attnpolicy import InputError
+from attnpolicy.envs import choose, describe, open_worlds
+from attnpolicy.local import LocalPolicy
+from attnpolicy.robustness.perturbations import GaussianNoise
+from attnpolicy.rollout import Game, match_actions, rollout
+from attnpolicy.spec import EnvSpec
+
+PONG_ACTIONS = ("NOOP", "FIRE", "RIGHT", "LEFT", "RIGHTFIRE", "LEFTFIRE")
+
+
+def always(action):
+    return LocalPolicy("", Recorder(CUE_SPEC.changed(actions=(action,))))
+
+
+def play(env, policy, games, width=1):
+    with open_worlds(env, width) as worlds:
+        steps = [step for steps in rollout(policy, worlds, games) for step in steps]
+    return [[step for step in steps if step.game is game] for game in games]
+
+
+@pytest.mark.parametrize("options", [{}, {"grey": True}, {"first_action": -1}])
+def test_gymnasium_games_are_played_whole_and_unclipped(options):
+    spec = CUE_SPEC.changed(actions=("-1", "0", "1")) if "first_action" in options else CUE_SPEC
+    env = EnvSpec(id="Cue-v0", options={"prize": 7, **options})
+    for steps in play(env, LocalPolicy("", Recorder(spec)), [Game(seed) for seed in range(5)], width=2):
+        assert [step.score for step in steps] == list(range(0, 71, 7))
+        assert [step.terminated for step in steps] == [False] * 10 + [True]
+        assert len({step.frame.tobytes() for step in steps}) > 5
+
+
+def test_a_game_with_several_lives_is_one_episode():
+    [steps] = play(describe("ALE/SpaceInvaders-v5"), always("FIRE"), [Game(0)])
+    assert sum(step.life_lost for step in steps[:-1]) >= 2
+    assert max(step.reward for step in steps) > 1
+    assert steps[-1].terminated and steps[-1].score == sum(step.reward for step in steps)
+
+
+def test_breakout_without_fire_stops_at_the_cap_and_auto_fire_ends_it():
+    env = describe("ALE/Breakout-v5").changed(max_steps=400)
+    env = env.changed(atari=env.atari.changed(sticky_actions=0))
+    [stuck] = play(env, always("NOOP"), [Game(0)])
+    assert (stuck[-1].index, stuck[-1].truncated, stuck[-1].terminated) == (400, True, False)
+    [fired] = play(env.changed(atari=env.atari.changed(auto_fire=True)), always("NOOP"), [Game(0)])
+    assert fired[-1].terminated and not fired[-1].truncated
+
+
+@pytest.mark.parametrize(("env_id", "sticky"), [("ALE/Pong-v5", 0.25), ("PongNoFrameskip-v4", 0)])
+def test_ten_steps_are_forty_emulator_frames(env_id, sticky):
+    env = describe(env_id)
+    assert env.atari.sticky_actions == sticky and env.max_steps * env.atari.frame_skip == 108_000
+    with open_worlds(env, 1) as [world]:
+        world.start(0)
+        assert world.receive().frame.shape == (210, 160, 3)
+        before = world.emulator_frames
+        for _ in range(10):
+            world.send(0)
+            world.receive()
+        assert world.emulator_frames - before == 40
+
+
+def test_actions_are_matched_by_name_or_refused():
+    env = describe("ALE/Pong-v5")
+    with open_worlds(env.changed(atari=env.atari.changed(full_action_space=True)), 1) as [world]:
+        assert world.actions[2] == "UP"
+        assert match_actions(PONG_ACTIONS, world) == [0, 1, 3, 4, 11, 12]
+    with pytest.raises(InputError, match="can choose FIRE, but ALE/Freeway-v5 has only NOOP, UP, DOWN"):
+        play(describe("ALE/Freeway-v5"), always("FIRE"), [Game(0)])
+
+
+@pytest.mark.parametrize("env", [EnvSpec(id="Cue-v0"), describe("ALE/Pong-v5").changed(max_steps=40)], ids=str)
+def test_a_seed_gives_the_same_frames_in_any_order_and_on_any_world(env):
+    def frames(seeds, width):
+        games = [Game(seed, GaussianNoise(0.1), epsilon=0.5) for seed in seeds]
+        policy = LocalPolicy("", Recorder(CUE_SPEC.changed(actions=PONG_ACTIONS) if env.atari else CUE_SPEC))
+        return {steps[0].game.seed: np.array([s.frame for s in steps]) for steps in play(env, policy, games, width)}
+
+    forward, backward = frames([1, 2, 3], 1), frames([3, 2, 1], 2)
+    assert all(np.array_equal(forward[seed], backward[seed]) for seed in (1, 2, 3))
+    assert not np.array_equal(forward[1], forward[2])
+
+
+@pytest.mark.parametrize(
+    ("env", "reason"),
+    [
+        (EnvSpec(id="CartPole-v1"), r"float32 arrays of shape \(4,\), not images"),
+        (EnvSpec(id="FrozenLake-v1"), "a Discrete, not images"),
+        (EnvSpec(id="Shaped-v0", options={"shape": [3, 64, 64]}), r"\(3, 64, 64\), not images"),
+        (EnvSpec(id="Shaped-v0", options={"shape": [128]}), "not images"),
+        (EnvSpec(id="Shaped-v0", options={"shape": [64, 64, 3], "dtype": "float32"}), "float32"),
+        (EnvSpec(id="Shaped-v0", options={"shape": [64, 64, 3], "continuous": True}), "Box actions"),
+        (EnvSpec(id="ALE/Pnog-v5"), "Did you mean.*Pong"),
+        (EnvSpec(id="Cue-v0", options={"prise": 1}), "prise"),
+        (EnvSpec(id="ALE/Pong-v5"), "env.atari"),
+    ],
+)
+def test_other_environments_are_refused_with_the_reason(env, reason):
+    with pytest.raises(InputError, match=reason), open_worlds(env, 1):
+        pass
+
+
+def test_a_policy_file_cannot_make_us_import_a_module():
+    spec = CUE_SPEC.changed(env=EnvSpec(id="toys:Cue-v0", options={"prize": 2}))
+    with pytest.raises(InputError, match="pass --env toys:Cue-v0"):
+        choose(spec)
+    assert choose(spec, "toys:Cue-v0") == spec.env
+
+
+def test_another_game_keeps_the_policys_frame_skip():
+    env = describe("ALE/Pong-v5")
+    spec = CUE_SPEC.changed(env=env.changed(atari=env.atari.changed(frame_skip=2)))
+    atari = choose(spec, "PongNoFrameskip-v4").atari
+    assert (atari.frame_skip, atari.sticky_actions) == (2, 0)
+    with pytest.raises(InputError, match="not an Atari game"):
+        choose(CUE_SPEC, sticky_actions=0.1)
