@@ -9,7 +9,7 @@ from toys import flat
 
 from attnpolicy.frames import prepare, push
 from attnpolicy.spec import FrameSpec
-from attnpolicy.training.losses import q_target
+from attnpolicy.training.losses import action_gap, q_target
 from attnpolicy.training.recipes import Recipe
 from attnpolicy.training.replay import Replay
 
@@ -76,6 +76,10 @@ def test_a_lost_life_ends_the_target_and_rewards_are_clipped(ends, reward, disco
 def test_double_q_values_the_choosers_action_by_the_target():
     chooser, target = torch.tensor([[1.0, 9.0], [9.0, 1.0]]), torch.tensor([[70.0, 2.0], [4.0, 70.0]])
     assert q_target(chooser, target, torch.tensor([1.0, 3.0]), torch.tensor([0.5, 0.0])).tolist() == [2, 3]
+
+
+def test_the_action_gap_is_zero_for_the_best_action_alone():
+    assert action_gap(torch.tensor([[1.0, 4.0, -9.0], [1.0, 4.0, -9.0]]), torch.tensor([0, 1])).tolist() == [3, 0]
 
 
 @given(

@@ -70,6 +70,14 @@ def test_the_exported_agent_has_learned_the_task(run):
         assert np.mean([step.score for steps in played for step in steps if step.last]) > 9.5  # random play gets 3.3
 
 
+@pytest.mark.parametrize(
+    "settings", [["double=true", "gap_increase=0"], ["augment.noise=0.04", "augment.tone=1.2"]], ids=str
+)
+def test_the_other_options_learn_too(tmp_path, settings):
+    train_until(3000, plan(*settings), tmp_path)
+    assert np.mean(runs.read_checkpoint(tmp_path)[0].evaluations[-1].scores) >= 9
+
+
 def test_the_run_is_logged_for_tensorboard(run):
     log = EventAccumulator(str(run)).Reload()
     assert [event.step for event in log.Scalars("evaluation/score")] == [1000, 2000, 3000, 4000]

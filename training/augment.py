@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from .recipes import AugmentSettings
 
 TONE_SEGMENTS = 8
+STACKS_PER_FIELD = 8
 
 
 def augment(stacks: Tensor, settings: AugmentSettings) -> Tensor:  # uint8 [B, planes, h, w] -> float, same shape
@@ -20,5 +21,8 @@ def augment(stacks: Tensor, settings: AugmentSettings) -> Tensor:  # uint8 [B, p
         curves = F.interpolate(F.pad(255 * slopes.cumsum(2), (1, 0)), size=256, mode="linear", align_corners=True)
         pixels = curves.gather(2, pixels.long())
     if settings.noise:
-        pixels = pixels + 255 * settings.noise * strengths[1] * torch.randn(pixels.shape, device=device)
+        # Drawing noise costs more than learning from it, so each field serves several stacks.
+        fields = torch.randn((-(-count // STACKS_PER_FIELD), *pixels.shape[1:]), device=device)
+        noise = fields[torch.arange(count, device=device) % len(fields)]
+        pixels = noise.mul_(255 * settings.noise * strengths[1]).add_(pixels)
     return pixels.reshape(stacks.shape)

@@ -53,22 +53,23 @@ class QLearner:
             self._learn()
 
     def _round(self) -> None:
+        """Several updates, whose inputs and targets are worked out together: one large batch is quicker."""
         drawn = self.replay.sample(self.recipe.updates * self.recipe.batch)
-        batches = zip(*(field.split(self.recipe.batch) for field in drawn), strict=True)
-        self.replay.prioritise(drawn.start, torch.cat([self._update(Transitions(*batch)) for batch in batches]))
-
-    def _update(self, batch: Transitions) -> Tensor:  # [B], the errors
-        stacks = self.replay.stacks(batch.start)
+        stacks = self.replay.stacks(drawn.start)
         patches = self.online.patches(stacks)
-        target = self._target(batch, patches)  # always from clean frames
+        target = self._target(drawn, patches)  # always from clean frames
         if self.recipe.augment.noise or self.recipe.augment.tone:
             patches = self.online.patches(augment(stacks, self.recipe.augment))
+        parts = (part.split(self.recipe.batch) for part in (patches, drawn.action, target, drawn.weight))
+        self.replay.prioritise(drawn.start, torch.cat([self._update(*batch) for batch in zip(*parts, strict=True)]))
+
+    def _update(self, patches: Tensor, action: Tensor, target: Tensor, weight: Tensor) -> Tensor:  # [B], the errors
         values, attention = self.online.from_patches(patches)
-        taken: Tensor = values.gather(1, batch.action[:, None]).squeeze(1)
-        loss = (F.huber_loss(taken, target, reduction="none") * batch.weight).mean()
+        taken: Tensor = values.gather(1, action[:, None]).squeeze(1)
+        loss = (F.huber_loss(taken, target, reduction="none") * weight).mean()
         area = loss.new_ones(()) if attention is None else attention.mean()
         self.optimiser.zero_grad()
-        (loss + self.recipe.area_penalty * area).backward()
+        (loss + self.recipe.area_penalty * (area - self.recipe.area_budget).relu()).backward()
         self.optimiser.step()
         with torch.no_grad():
             torch._foreach_lerp_(

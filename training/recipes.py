@@ -15,7 +15,7 @@ PATCH = 4  # the side, in pixels, of the squares that the encoder embeds and the
 class NetworkSettings(Settings):
     front_end: Literal["mask", "none"] = "mask"
     mask_floor: float = Field(default=0.1, ge=0, lt=1)
-    motion_gain: float = Field(default=6.0, gt=0)
+    motion_gain: float = Field(default=3.0, gt=0)
     channels: tuple[int, ...] = Field(default=(16, 32), min_length=2, max_length=4)
     hidden: int = Field(default=256, ge=1, le=8192)
 
@@ -41,10 +41,10 @@ class Recipe(Settings):
     priority_exponent: float = Field(default=0.5, ge=0, le=1)
     importance_exponent: float = Field(default=0.4, ge=0, le=1)
     # Targets
-    discount: float = Field(default=0.98, ge=0, le=1)
-    n_step: int = Field(default=3, ge=1, le=100)
+    discount: float = Field(default=0.99, ge=0, le=1)
+    n_step: int = Field(default=5, ge=1, le=100)
     double: bool = False
-    gap_increase: float = Field(default=0.8, ge=0, lt=1)
+    gap_increase: float = Field(default=0.5, ge=0, lt=1)
     clip_rewards: bool = True
     life_loss_ends: bool = True
     target_rate: float = Field(default=0.01, gt=0, le=1)
@@ -54,6 +54,7 @@ class Recipe(Settings):
     learning_rate: float = Field(default=5e-4, gt=0)
     final_rate_share: float = Field(default=0.1, ge=0, le=1)
     area_penalty: float = Field(default=0.01, ge=0)
+    area_budget: float = Field(default=0.17, ge=0, le=1)
     augment: AugmentSettings = AugmentSettings()
     # Bookkeeping
     evaluate_every: int = Field(default=50_000, ge=1)

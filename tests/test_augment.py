@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from attnpolicy.training.augment import augment
+from attnpolicy.training.recipes import AugmentSettings
+
+RAMP = torch.arange(256, dtype=torch.uint8).reshape(16, 16).expand(200, 4, 16, 16)
+
+
+def test_tone_curves_keep_the_order_and_range_of_levels_and_differ_between_frames():
+    torch.manual_seed(0)
+    toned = augment(RAMP, AugmentSettings(tone=1.2)).flatten(2)
+    assert (toned.diff(dim=2) > 0).all()
+    assert toned[..., 0].abs().max() == 0 and toned[..., -1].numpy() == pytest.approx(255, abs=1e-3)
+    change = (toned - RAMP.flatten(2)).abs().amax(dim=(1, 2))
+    assert change.min() < 1 and change.max() > 80
+    assert (toned[:, 0] - toned[:, 1]).abs().max() > 80
+
+
+def test_noise_is_centred_and_at_most_its_setting():
+    torch.manual_seed(0)
+    added = augment(RAMP, AugmentSettings(noise=0.04)) - RAMP
+    assert added.mean() == pytest.approx(0, abs=0.1)
+    assert added.std(dim=(1, 2, 3)).max() == pytest.approx(10.2, abs=0.6)
