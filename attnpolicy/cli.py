@@ -21,7 +21,8 @@ Env = Annotated[str | None, typer.Option(help="A Gymnasium id.", show_default="t
 Seed = Annotated[int, typer.Option(help="The first episode's seed.")]
 MaxSteps = Annotated[int | None, typer.Option(help="Truncate episodes here.", show_default="the policy's cap")]
 Sticky = Annotated[
-    float | None, typer.Option(help="Atari: the chance that an action sticks.", show_default="as in training")
+    float | None,
+    typer.Option(help="Atari: the chance that an action sticks.", show_default="play: as in training; test: 0.25"),
 ]
 Out = Annotated[Path, typer.Option(help="The folder for report.html, report.json and junit.xml.")]
 

@@ -21,7 +21,6 @@ from attnpolicy.frames import Pixels
 from attnpolicy.pictures import fit, overlay, require_video_name, write_video
 from attnpolicy.policy import Policy
 from attnpolicy.rollout import WORLDS, Game, rollout, seed_range
-from attnpolicy.spec import EnvSpec
 from attnpolicy.terminal import GamesBar, console, say
 
 if TYPE_CHECKING:
@@ -38,9 +37,6 @@ class Setting(NamedTuple):
     sticky_actions: float | None = None
     episodes: int = 1
     seed: int = 0
-
-    def env_for(self, policy: Policy) -> EnvSpec:
-        return choose(policy.spec, self.env, self.max_steps, sticky_actions=self.sticky_actions)
 
     def options(self) -> list[str]:
         given = {name: value for name, value in self._asdict().items() if value is not None}
@@ -92,7 +88,7 @@ def play(name: str, setting: Setting, video: Path | None) -> None:
                     say(f"Seed {step.game.seed}: {step.score:+g} in {step.index:,} steps{cut}")
 
     with open_policy(name) as policy:
-        env = setting.env_for(policy)
+        env = choose(policy.spec, setting.env, setting.max_steps, sticky_actions=setting.sticky_actions)
         games[0].saliency = "attention" if video and policy.spec.attention else None
         with open_worlds(env, min(WORLDS, len(games))) as worlds, GamesBar("Playing", len(games)) as bar:
             say(f"Playing {policy.name} in {env.summary}")
@@ -107,12 +103,12 @@ def play(name: str, setting: Setting, video: Path | None) -> None:
 
 def test(name: str, setting: Setting, suite_name: str, threshold: float, out: Path, rerun_as: str | None = None) -> str:
     """Test, print the table, write the report, and return the verdict."""
-    from attnpolicy.robustness.harness import run_suite
+    from attnpolicy.robustness.harness import env_to_test, run_suite
     from attnpolicy.robustness.suites import find_suite
 
     suite = find_suite(suite_name)
     with open_policy(name) as policy:
-        env = setting.env_for(policy)
+        env = env_to_test(policy.spec, setting.env, setting.max_steps, setting.sticky_actions)
         out.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=out).close()  # a folder that cannot be written should not cost a whole run
         say(f"Testing {policy.name} in {env.summary}: suite {suite.name}, {setting.episodes} episodes a condition")

@@ -1,5 +1,6 @@
 """Worlds: environments that yield raw RGB frames and step without making the caller wait."""
 
+import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -150,6 +151,10 @@ class GymWorld(World):
 
     def send(self, action: int) -> None:
         image, reward, terminated, truncated, _ = self._env.step(self._first + action)
+        if not math.isfinite(reward):
+            raise InputError(
+                f"{self.spec.id} gave the reward {reward}. Mend it so that every reward is a finite number."
+            )
         self._arrival = Arrival(_rgb(image), float(reward), bool(terminated), bool(truncated))
 
     def receive(self) -> Arrival:

@@ -11,8 +11,9 @@ from toys import CUE_SPEC, Recorder, flat, noise, serving
 
 import attnpolicy
 from attnpolicy import InputError
+from attnpolicy.envs import describe
 from attnpolicy.local import LocalPolicy
-from attnpolicy.robustness.harness import run_suite
+from attnpolicy.robustness.harness import env_to_test, run_suite
 from attnpolicy.robustness.perturbations import GaussianNoise, Tint
 from attnpolicy.robustness.report import Report
 from attnpolicy.robustness.statistics import judge, judge_clean, worst
@@ -111,6 +112,12 @@ def test_the_order_of_conditions_changes_nothing():
         for order in (PAPER.conditions, PAPER.conditions[::-1])
     )
     assert forward == backward and len(set(forward.values())) > 2
+
+
+def test_atari_is_tested_with_sticky_actions_unless_told_otherwise():
+    spec = CUE_SPEC.changed(env=describe("PongNoFrameskip-v4"))
+    ways = [{}, {"env_id": "ALE/Pong-v5"}, {"env_id": "PongNoFrameskip-v4"}, {"sticky_actions": 0}]
+    assert [env_to_test(spec, **way).atari.sticky_actions for way in ways] == [0.25, 0.25, 0, 0]
 
 
 def test_the_three_files_agree_and_keep_names_as_text(tmp_path):

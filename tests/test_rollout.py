@@ -32,6 +32,12 @@ def test_gymnasium_games_are_played_whole_and_unclipped(options):
         assert len({step.frame.tobytes() for step in steps}) > 5
 
 
+def test_a_reward_that_is_not_finite_is_refused():
+    with open_worlds(EnvSpec(id="Cue-v0"), 1) as worlds, pytest.raises(InputError, match="reward inf"):
+        worlds[0]._env.unwrapped.prize = float("inf")
+        list(rollout(LocalPolicy("", Recorder()), worlds, [Game(0)]))
+
+
 def test_a_game_with_several_lives_is_one_episode():
     [steps] = play(describe("ALE/SpaceInvaders-v5"), always("FIRE"), [Game(0)])
     assert sum(step.life_lost for step in steps[:-1]) >= 2

@@ -54,7 +54,7 @@ def test_on_real_pong_frames():
     assert np.array_equal(served_to_our_client(spec, raw), trained)
     assert np.array_equal(served_raw(spec, raw), trained)
     tested = Recorder(spec)  # the harness's random play on seed 5 is the same game
-    run_suite(LocalPolicy("", tested), Suite("none", ()), episodes=1, seed=5)
+    run_suite(LocalPolicy("", tested), Suite("none", ()), env=env, episodes=1, seed=5)
     assert np.array_equal(tested.seen[1::2], trained)
 
 

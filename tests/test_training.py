@@ -19,7 +19,7 @@ from attnpolicy.training import runs
 from attnpolicy.training.devices import choose_device
 from attnpolicy.training.export import ExportError, export_network, export_run
 from attnpolicy.training.networks import QNetwork
-from attnpolicy.training.qlearner import QLearner, under
+from attnpolicy.training.qlearner import QLearner, load_weights
 from attnpolicy.training.recipes import NetworkSettings, assign, make_plan
 from attnpolicy.training.trainer import Watcher, command, train
 
@@ -95,7 +95,7 @@ def test_the_policy_file_is_one_plain_graph_that_matches_pytorch(run, tmp_path, 
     assert policy.spec.provenance.command == command(runs.read_plan(run), "vidéo 图")
     assert "--set frames.width=24" in policy.spec.provenance.command
     network = QNetwork(recipe.frames, recipe.network, 3)
-    network.load_state_dict(under("average", runs.read_checkpoint(run)[1]))
+    load_weights(network, "average", runs.read_checkpoint(run)[1])
     for batch in (1, 3, 8):
         stacks = np.random.default_rng(batch).integers(256, size=(batch, 4, 16, 24), dtype=np.uint8)
         for got, want in zip(policy.model.run(stacks, attention=True), network(torch.from_numpy(stacks)), strict=True):

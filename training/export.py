@@ -15,7 +15,7 @@ from attnpolicy.model import OnnxModel
 from attnpolicy.spec import METADATA_KEY, PolicySpec
 
 from .networks import QNetwork
-from .qlearner import under
+from .qlearner import load_weights
 from .runs import CHECKPOINT, PLAN, read_checkpoint, read_plan
 
 TOLERANCE = 1e-4  # times the largest output, where that is above 1
@@ -43,12 +43,7 @@ def export_run(folder: Path, path: Path) -> float:
     recipe = read_plan(folder).recipe
     progress, tensors = read_checkpoint(folder)
     network = QNetwork(recipe.frames, recipe.network, len(progress.spec.actions))
-    try:
-        network.load_state_dict(under("average", tensors))
-    except RuntimeError:
-        raise InputError(
-            f"The checkpoint in {folder} does not fit the network in its {PLAN}. Was that edited?"
-        ) from None
+    load_weights(network, "average", tensors)
     return export_network(network, progress.spec, tensors["samples"], path)
 
 

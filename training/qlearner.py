@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from attnpolicy.errors import InputError
 from attnpolicy.rollout import Step
 
 from .augment import augment
@@ -96,15 +97,22 @@ class QLearner:
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         """The inverse of `tensors`."""
-        self.online.load_state_dict(under("online", tensors))
-        self.average.load_state_dict(under("average", tensors))
+        load_weights(self.online, "online", tensors)
+        load_weights(self.average, "average", tensors)
         state = self.optimiser.state_dict()
         state["state"] = {
-            i: found for i in state["param_groups"][0]["params"] if (found := under(f"adam.{i}", tensors))
+            i: found for i in state["param_groups"][0]["params"] if (found := _under(f"adam.{i}", tensors))
         }
         self.optimiser.load_state_dict(state)
 
 
-def under(part: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def load_weights(network: QNetwork, part: str, tensors: dict[str, Tensor]) -> None:
+    try:
+        network.load_state_dict(_under(part, tensors))
+    except RuntimeError:
+        raise InputError("The checkpoint does not fit the network in run.json. Undo any edit to that file.") from None
+
+
+def _under(part: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """The tensors of one part of a checkpoint."""
     return {name.removeprefix(f"{part}."): tensor for name, tensor in tensors.items() if name.startswith(f"{part}.")}

@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import Callable
 from importlib.metadata import version
 
-from attnpolicy.envs import choose, open_worlds
+from attnpolicy.envs import choose, describe, open_worlds
 from attnpolicy.errors import InputError
 from attnpolicy.frames import Pixels
 from attnpolicy.pictures import panels
 from attnpolicy.policy import Policy
 from attnpolicy.rollout import WORLDS, Game, Step, rollout, seed_range
-from attnpolicy.spec import EnvSpec
+from attnpolicy.spec import AtariSpec, EnvSpec, PolicySpec
 
 from .report import ConditionResult, Report
 from .statistics import judge, judge_clean, worst
@@ -19,6 +19,17 @@ from .suites import CLEAN, Suite, find_suite
 
 CLIP_FRAMES = 40
 CLIP_END = 120  # the step of a condition's first game at which its clip ends, unless the game ends sooner
+
+
+def env_to_test(
+    policy: PolicySpec, env_id: str | None = None, max_steps: int | None = None, sticky_actions: float | None = None
+) -> EnvSpec:
+    """Like `choose`, but Atari has sticky actions unless told otherwise: without them, games repeat."""
+    env = choose(policy, env_id, max_steps, sticky_actions=sticky_actions)
+    if env.atari is None or sticky_actions is not None:
+        return env
+    usual = describe(env_id).atari if env_id else None
+    return env.changed(atari=env.atari.changed(sticky_actions=(usual or AtariSpec()).sticky_actions))
 
 
 def run_suite(
@@ -35,7 +46,7 @@ def run_suite(
     if not 0 <= threshold <= 1:
         raise InputError(f"The threshold is a share of the score, from 0 to 1, not {threshold}. For 90%, pass 0.9.")
     suite = find_suite(suite) if isinstance(suite, str) else suite
-    env = env or choose(policy.spec)
+    env = env or env_to_test(policy.spec)
     seeds = seed_range(seed, episodes)
     conditions = (CLEAN, *suite.conditions)
     played = [[Game(seed, condition.perturbation) for seed in seeds] for condition in conditions]
