@@ -71,7 +71,7 @@ def test_the_exported_agent_has_learned_the_task(run):
 
 
 @pytest.mark.parametrize(
-    "settings", [["double=true", "gap_increase=0"], ["augment.noise=0.04", "augment.tone=1.2"]], ids=str
+    "settings", [["double=false", "gap_increase=0.5"], ["augment.noise=0.04", "augment.tone=1.2"]], ids=str
 )
 def test_the_other_options_learn_too(tmp_path, settings):
     train_until(3000, plan(*settings), tmp_path)
@@ -150,6 +150,19 @@ def test_resuming_continues_counters_schedules_optimiser_and_target(tmp_path):
     log = EventAccumulator(str(tmp_path)).Reload()
     assert {e.step: e.value for e in log.Scalars("train/epsilon")} == pytest.approx({500: 0.5, 540: 0.46, 1000: 0.01})
     assert log.Scalars("train/learning_rate")[-1].value == pytest.approx(0.0003)
+
+
+def test_a_run_can_start_from_anothers_weights(run, tmp_path):
+    tuning = plan("evaluate_every=40").changed(start_from=str(run))
+    train_until(40, tuning, tmp_path / "tuned")
+    train_until(80, tuning, tmp_path / "tuned", resume=True)
+    progress = runs.read_checkpoint(tmp_path / "tuned")[0]
+    assert progress.evaluations[0].scores == (10,) * 4  # before any update of its own
+    first, second = progress.spec.provenance.command.split(" && ")
+    assert "--out 'vidéo 图'" in first and "--start-from 'vidéo 图'" in second
+    assert progress.spec.provenance.steps == 4080
+    with pytest.raises(InputError, match="needs its actions"):
+        train(assign(tuning, ["network.motion_gain=1"]), tmp_path / "other", CPU)
 
 
 def test_a_seed_repeats_a_run(tmp_path):

@@ -44,6 +44,7 @@ def train(
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one setting; repeatable.")
     ] = None,
+    start_from: Annotated[Path | None, typer.Option(help="Begin with the weights of this run folder.")] = None,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out, with its settings.")] = False,
 ) -> None:
@@ -64,6 +65,7 @@ def train(
         plan = stored
     plan = assign(plan, [*(assignments or []), *([] if steps is None else [f"steps={steps}"])])
     plan = plan if seed is None else plan.changed(seed=seed)
+    plan = plan if start_from is None else plan.changed(start_from=str(start_from))
     chosen = choose_device(device)
     tune_process()
     say(f"Training {recipe} on {plan.env.summary} for {plan.recipe.steps:,} steps, on the {device_name(chosen)}")

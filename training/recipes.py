@@ -28,7 +28,7 @@ class AugmentSettings(Settings):
 class Recipe(Settings):
     """The defaults are the `quick` recipe. docs/training.md explains each setting."""
 
-    steps: int = Field(default=250_000, ge=1)
+    steps: int = Field(default=300_000, ge=1)
     frames: FrameSpec = FrameSpec(height=64, width=64)
     network: NetworkSettings = NetworkSettings()
     # Acting
@@ -36,18 +36,18 @@ class Recipe(Settings):
     explore_steps: int = Field(default=20_000, ge=1)
     final_epsilon: float = Field(default=0.01, ge=0, le=1)
     # Replay
-    replay: int = Field(default=100_000, ge=1)
+    replay: int = Field(default=150_000, ge=1)
     warm_up: int = Field(default=3_200, ge=1)
     priority_exponent: float = Field(default=0.5, ge=0, le=1)
     importance_exponent: float = Field(default=0.4, ge=0, le=1)
     # Targets
     discount: float = Field(default=0.99, ge=0, le=1)
     n_step: int = Field(default=5, ge=1, le=100)
-    double: bool = False
-    gap_increase: float = Field(default=0.5, ge=0, lt=1)
+    double: bool = True
+    gap_increase: float = Field(default=0.0, ge=0, lt=1)
     clip_rewards: bool = True
     life_loss_ends: bool = True
-    target_rate: float = Field(default=0.01, gt=0, le=1)
+    target_rate: float = Field(default=0.005, gt=0, le=1)
     # Updates
     updates: int = Field(default=4, ge=1, le=1024)
     batch: int = Field(default=32, ge=1, le=8192)
@@ -57,7 +57,7 @@ class Recipe(Settings):
     area_budget: float = Field(default=0.17, ge=0, le=1)
     augment: AugmentSettings = AugmentSettings()
     # Bookkeeping
-    evaluate_every: int = Field(default=50_000, ge=1)
+    evaluate_every: int = Field(default=75_000, ge=1)
     evaluation_games: int = Field(default=4, ge=1, le=1024)
     checkpoint_seconds: float = Field(default=30, ge=0)
 
@@ -83,6 +83,7 @@ class Plan(Stored):
     seed: int = Field(ge=0, lt=2**31)
     env: EnvSpec
     recipe: Recipe
+    start_from: str | None = None  # another run's folder, whose weights this one begins with
 
 
 def make_plan(name: str, env: EnvSpec) -> Plan:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attnpolicy.errors import InputError
 from attnpolicy.files import PARTIAL_PREFIX, replacing, write_text
-from attnpolicy.spec import PolicySpec, Settings, Stored
+from attnpolicy.spec import PolicySpec, Provenance, Settings, Stored
 
 from .recipes import Plan, settings
 
@@ -28,6 +28,7 @@ class Progress(Stored):
     """What a checkpoint holds besides tensors."""
 
     spec: PolicySpec
+    parent: Provenance | None = None  # of the weights that the run began with
     step: int = 0
     games: int = 0
     seconds: float = 0
@@ -44,7 +45,10 @@ def check_folder(folder: Path, plan: Plan, resume: bool) -> None:
     """Refuse a folder that holds anything but, when resuming, this same run."""
     if resume and (folder / PLAN).exists():
         stored = read_plan(folder)
-        old, new = (settings(p) | {"recipe": p.name, "seed": p.seed, "steps": None} for p in (stored, plan))
+        old, new = (
+            settings(p) | {"recipe": p.name, "seed": p.seed, "start_from": p.start_from, "steps": None}
+            for p in (stored, plan)
+        )
         if changes := [
             f"{key} was {old.get(key)}, not {new.get(key)}" for key in old | new if old.get(key) != new.get(key)
         ]:

@@ -26,7 +26,7 @@ from . import runs
 from .actor import TorchModel
 from .devices import device_name
 from .export import export_run
-from .qlearner import QLearner
+from .qlearner import QLearner, load_weights
 from .recipes import Plan, make_plan, settings
 
 LOG_EVERY = 2_000  # steps
@@ -58,12 +58,28 @@ def train(
         worlds = stack.enter_context(open_worlds(plan.env, plan.recipe.worlds + plan.recipe.evaluation_games))
         torch.manual_seed(plan.seed)
         learner = QLearner(plan.recipe, len(worlds[0].actions), device)
+        fresh = not (folder / runs.CHECKPOINT).exists()
+        parent = _inherit(learner, Path(plan.start_from), worlds[0]) if plan.start_from and fresh else None
         stack.enter_context(runs.claim(folder, plan, resume))
-        with closing(_Run(plan, folder, learner, worlds, watcher or Watcher(), (stop or Event()).is_set)) as run:
+        with closing(
+            _Run(plan, folder, learner, parent, worlds, watcher or Watcher(), (stop or Event()).is_set)
+        ) as run:
             finished = run.train()
         if finished:
             export_run(folder, folder / runs.POLICY)
         return finished
+
+
+def _inherit(learner: QLearner, folder: Path, world: World) -> Provenance | None:
+    """Start both networks from what another run would export, and return where that came from."""
+    network = runs.read_plan(folder).recipe.network
+    progress, tensors = runs.read_checkpoint(folder)
+    recipe = learner.recipe
+    if (network, progress.spec.frames, progress.spec.actions) != (recipe.network, recipe.frames, world.actions):
+        raise InputError(f"To start from {folder}, a run needs its actions and its frames.* and network.* settings.")
+    for part in (learner.online, learner.average):
+        load_weights(part, "average", tensors)
+    return progress.spec.provenance
 
 
 def command(plan: Plan, folder: Path | str) -> str:
@@ -71,6 +87,7 @@ def command(plan: Plan, folder: Path | str) -> str:
     usual = settings(make_plan(plan.name, describe(plan.env.id)))
     words = ["attnpolicy", "train", plan.name, "--env", plan.env.id, "--out", str(folder)]
     words += ["--seed", str(plan.seed), "--steps", str(plan.recipe.steps)]
+    words += ["--start-from", plan.start_from] if plan.start_from else []
     for key, value in settings(plan).items():
         if key != "steps" and (key not in usual or value != usual[key]):
             words += ["--set", f"{key}={json.dumps(value, separators=(',', ':'))}"]
@@ -83,6 +100,7 @@ class _Run:
         plan: Plan,
         folder: Path,
         learner: QLearner,
+        parent: Provenance | None,
         worlds: Sequence[World],
         watcher: Watcher,
         stopped: Callable[[], bool],
@@ -97,6 +115,7 @@ class _Run:
         self.evaluated = LocalPolicy(plan.name, TorchModel(learner.average, self.spec, recipe.evaluation_games))
         progress = self._restore() if (folder / runs.CHECKPOINT).exists() else runs.Progress(spec=self.spec)
         self.step, self.games, self.evaluations = progress.step, progress.games, list(progress.evaluations)
+        self.parent = parent or progress.parent
         self.began = time.monotonic() - progress.seconds
         self.scores: deque[float] = deque(maxlen=recipe.worlds)
         self.log = SummaryWriter(str(folder), purge_step=self.step + 1, flush_secs=10)
@@ -180,18 +199,24 @@ class _Run:
         self.log.add_scalar("evaluation/score", fmean(scores), self.step)
         self.watcher.note(f"Step {self.step:,}, {seconds:.0f} s: {fmean(scores):+.1f} over {len(scores)} whole games")
 
-    def _save(self) -> None:
-        self._log_readings()  # a diverged network must not replace a good checkpoint
-        replay = self.learner.replay
-        provenance = Provenance(
-            command=command(self.plan, self.folder.resolve().name),  # the rest of the path is nobody else's business
-            steps=self.step,
-            device=device_name(replay.frames.device),
+    def _provenance(self) -> Provenance:
+        # Folders go by their names alone: a policy file travels, and the rest of a path is private.
+        plan = self.plan.changed(start_from=self.plan.start_from and Path(self.plan.start_from).resolve().name)
+        own = command(plan, self.folder.resolve().name)
+        return Provenance(
+            command=f"{self.parent.command} && {own}" if self.parent else own,
+            steps=self.step + (self.parent.steps if self.parent else 0),
+            device=device_name(self.learner.replay.frames.device),
             attnpolicy=version("attnpolicy"),
             settings=settings(self.plan),
         )
+
+    def _save(self) -> None:
+        self._log_readings()  # a diverged network must not replace a good checkpoint
+        replay = self.learner.replay
         progress = runs.Progress(
-            spec=self.spec.changed(provenance=provenance),
+            spec=self.spec.changed(provenance=self._provenance()),
+            parent=self.parent,
             step=self.step,
             games=self.games,
             seconds=time.monotonic() - self.began,
