@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 console = Console(markup=False, highlight=False, emoji=False)
 
+USUAL_GAME = 3000  # steps, until one has ended
 LOG_SECONDS = 10  # between progress lines, where the output is not a terminal
 
 
@@ -28,8 +29,8 @@ def say(text: str, style: str | None = None) -> None:
 class Bar:
     """A progress bar on a terminal, and a line now and then in a log."""
 
-    def __init__(self, title: str, total: int, unit: str) -> None:
-        self._title, self._total, self._unit = title, total, unit
+    def __init__(self, title: str, total: int) -> None:
+        self._title = title
         self._progress = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(None),
@@ -45,16 +46,16 @@ class Bar:
         self._first: tuple[float, float] | None = None
         self._drawn, self._logged = 0.0, time.monotonic()
 
-    def show(self, done: float, status: str, steps: float | None = None) -> None:
-        """`done` counts towards the total. The speed is that of `steps`, where they are not the unit."""
-        now, steps = time.monotonic(), done if steps is None else steps
+    def show(self, done: float, steps: int, status: str) -> None:
+        """`done` counts towards the total. `steps` gives the speed."""
+        now = time.monotonic()
         if self._first is None:
             self._first = now, steps
             self._progress.reset(self._task, completed=int(done))
         elif now - self._drawn > 0.2:
             self._drawn = now
             speed = (steps - self._first[1]) / max(now - self._first[0], 1e-9)
-            status = f"{int(done):,}/{self._total:,} {self._unit}, {status}, {speed:,.0f} steps/s"
+            status = f"{status}, {speed:,.0f} steps/s"
             self._progress.update(self._task, completed=done, status=status)
             if not console.is_terminal and now - self._logged > LOG_SECONDS:
                 self._logged, left = now, self._progress.tasks[0].time_remaining
@@ -73,10 +74,16 @@ class GamesBar(Bar):
     """Progress through a number of games, fed with the rollout loop's steps."""
 
     def __init__(self, title: str, games: int) -> None:
-        super().__init__(title, games, "games")
-        self._steps = self._ended = 0
+        super().__init__(title, games)
+        self._games = games
+        self._steps = self._ended = self._longest = 0
+        self._done = 0.0
 
     def watch(self, steps: Sequence["Step"]) -> None:
         self._steps += len(steps)
         self._ended += sum(step.last for step in steps)
-        self.show(self._ended, f"{self._steps:,} steps", self._steps)
+        self._longest = max(self._longest, *(step.index for step in steps if step.last), 0)
+        # Games run side by side and end together, so those under way count by a guess of their length.
+        under_way = sum(min(0.95, step.index / (self._longest or USUAL_GAME)) for step in steps if not step.last)
+        self._done = max(self._done, self._ended + under_way)
+        self.show(self._done, self._steps, f"{self._ended}/{self._games} games, {self._steps:,} steps")

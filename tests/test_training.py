@@ -71,7 +71,9 @@ def test_the_exported_agent_has_learned_the_task(run):
 
 
 @pytest.mark.parametrize(
-    "settings", [["double=false", "gap_increase=0.5"], ["augment.noise=0.04", "augment.tone=1.2"]], ids=str
+    "settings",
+    [["double=false", "gap_increase=0.5"], ["augment.noise=0.04", "augment.tone=1.2", "augment.consistency=4"]],
+    ids=str,
 )
 def test_the_other_options_learn_too(tmp_path, settings):
     train_until(3000, plan(*settings), tmp_path)
