@@ -9,7 +9,7 @@ from toys import flat
 
 from attnpolicy.frames import prepare, push
 from attnpolicy.spec import FrameSpec
-from attnpolicy.training.losses import action_gap, advantage_drift, q_target
+from attnpolicy.training.losses import action_gap, q_target
 from attnpolicy.training.recipes import Recipe
 from attnpolicy.training.replay import Replay
 
@@ -80,11 +80,6 @@ def test_double_q_values_the_choosers_action_by_the_target():
 
 def test_the_action_gap_is_zero_for_the_best_action_alone():
     assert action_gap(torch.tensor([[1.0, 4.0, -9.0], [1.0, 4.0, -9.0]]), torch.tensor([0, 1])).tolist() == [3, 0]
-
-
-def test_advantage_drift_ignores_a_common_shift():
-    reference = torch.tensor([[1.0, 2.0], [1.0, 2.0]])
-    assert advantage_drift(torch.tensor([[11.0, 12.0], [3.0, 0.0]]), reference).item() == 2  # the mean of 0 and 4
 
 
 @given(

@@ -71,9 +71,7 @@ def test_the_exported_agent_has_learned_the_task(run):
 
 
 @pytest.mark.parametrize(
-    "settings",
-    [["double=false", "gap_increase=0.5"], ["augment.noise=0.04", "augment.tone=1.2", "augment.consistency=4"]],
-    ids=str,
+    "settings", [["double=false", "gap_increase=0.5"], ["augment.noise=0.04", "augment.tone=1.2"]], ids=str
 )
 def test_the_other_options_learn_too(tmp_path, settings):
     train_until(3000, plan(*settings), tmp_path)
@@ -155,7 +153,7 @@ def test_resuming_continues_counters_schedules_optimiser_and_target(tmp_path):
 
 
 def test_a_run_can_start_from_anothers_weights(run, tmp_path):
-    tuning = plan("evaluate_every=40").changed(start_from=str(run))
+    tuning = plan("evaluate_every=20").changed(start_from=str(run))
     train_until(40, tuning, tmp_path / "tuned")
     train_until(80, tuning, tmp_path / "tuned", resume=True)
     progress = runs.read_checkpoint(tmp_path / "tuned")[0]

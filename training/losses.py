@@ -32,8 +32,3 @@ def q_target(
 def action_gap(values: Tensor, action: Tensor) -> Tensor:  # [B, A], [B] -> [B]
     """Return how far each action's value lies below the best. Advantage learning takes a share of it off the target."""
     return values.amax(dim=1) - values.gather(1, action[:, None]).squeeze(1)
-
-
-def advantage_drift(values: Tensor, reference: Tensor) -> Tensor:  # [B, A], [B, A] -> []
-    """Return the mean squared change in the actions' values, not counting a shift common to all of them."""
-    return (values - reference).var(dim=1, correction=0).mean()

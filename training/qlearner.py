@@ -12,7 +12,7 @@ from attnpolicy.rollout import Step
 
 from .augment import augment
 from .devices import captured, require_memory
-from .losses import action_gap, advantage_drift, q_target
+from .losses import action_gap, q_target
 from .networks import QNetwork
 from .recipes import Recipe
 from .replay import Replay, Transitions
@@ -59,23 +59,15 @@ class QLearner:
         stacks = self.replay.stacks(drawn.start)
         patches = self.online.patches(stacks)
         target = self._target(drawn, patches)  # always from clean frames
-        clean: list[Tensor] = []
         if self.recipe.augment.noise or self.recipe.augment.tone:
-            if self.recipe.augment.consistency:
-                with torch.no_grad():
-                    clean.append(self.online.from_patches(patches)[0])
             patches = self.online.patches(augment(stacks, self.recipe.augment))
-        parts = (part.split(self.recipe.batch) for part in (patches, drawn.action, target, drawn.weight, *clean))
+        parts = (part.split(self.recipe.batch) for part in (patches, drawn.action, target, drawn.weight))
         self.replay.prioritise(drawn.start, torch.cat([self._update(*batch) for batch in zip(*parts, strict=True)]))
 
-    def _update(
-        self, patches: Tensor, action: Tensor, target: Tensor, weight: Tensor, clean: Tensor | None = None
-    ) -> Tensor:  # [B], the errors
+    def _update(self, patches: Tensor, action: Tensor, target: Tensor, weight: Tensor) -> Tensor:  # [B], the errors
         values, attention = self.online.from_patches(patches)
         taken: Tensor = values.gather(1, action[:, None]).squeeze(1)
         loss = (F.huber_loss(taken, target, reduction="none") * weight).mean()
-        if clean is not None:
-            loss = loss + self.recipe.augment.consistency * advantage_drift(values, clean)
         area = loss.new_ones(()) if attention is None else attention.mean()
         self.optimiser.zero_grad()
         (loss + self.recipe.area_penalty * (area - self.recipe.area_budget).relu()).backward()

@@ -23,7 +23,6 @@ class NetworkSettings(Settings):
 class AugmentSettings(Settings):
     noise: float = Field(default=0.0, ge=0, le=1)
     tone: float = Field(default=0.0, ge=0, le=10)
-    consistency: float = Field(default=0.0, ge=0)
 
 
 class Recipe(Settings):
