@@ -28,7 +28,7 @@ class AugmentSettings(Settings):
 class Recipe(Settings):
     """The defaults are the `quick` recipe. docs/training.md explains each setting."""
 
-    steps: int = Field(default=300_000, ge=1)
+    steps: int = Field(default=250_000, ge=1)
     frames: FrameSpec = FrameSpec(height=64, width=64)
     network: NetworkSettings = NetworkSettings()
     # Acting
@@ -57,7 +57,7 @@ class Recipe(Settings):
     area_budget: float = Field(default=0.17, ge=0, le=1)
     augment: AugmentSettings = AugmentSettings()
     # Bookkeeping
-    evaluate_every: int = Field(default=75_000, ge=1)
+    evaluate_every: int = Field(default=85_000, ge=1)
     evaluation_games: int = Field(default=4, ge=1, le=1024)
     checkpoint_seconds: float = Field(default=30, ge=0)
 
