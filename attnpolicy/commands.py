@@ -167,4 +167,5 @@ def served(*arguments: str) -> Iterator[str]:
 def demo(out: Path) -> None:
     with served("pong") as address:
         say(f"Serving the attention agent pong at {address}. Every move below is asked for over gRPC.")
+        say("Five games a condition keep this short, but may not settle a verdict: `attnpolicy test pong` plays 25.")
         test(address, Setting(episodes=5), "paper", 0.8, out, rerun_as="pong")

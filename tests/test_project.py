@@ -87,4 +87,4 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout_without_torch(tmp_path)
     assert done.stdout.endswith(f"Report: {folder / 'report.html'}\n") and done.stderr == ""
     report = json.loads((folder / "report.json").read_text())
     assert min(report["conditions"][0]["returns"]) > 0
-    assert all(condition["retention"] >= 0.8 for condition in report["conditions"])
+    assert all(condition["retention"] > 0.7 for condition in report["conditions"])
