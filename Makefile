@@ -13,7 +13,8 @@ test: .venv/dev-installed
 	$(BIN)/pytest
 
 protos: .venv/dev-installed
-	$(BIN)/python -m grpc_tools.protoc -Iattnpolicy/_rpc=protos --python_out=. --pyi_out=. protos/*.proto
+	$(BIN)/python -m grpc_tools.protoc -Iattnpolicy/_rpc=protos --python_out=. --pyi_out=. protos/policy.proto
+	$(BIN)/python -m grpc_tools.protoc -Iattnpolicy/_rpc=protos -oattnpolicy/_rpc/inference.binpb protos/inference.proto
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "attnpolicy needs Python 3.11 or later: run make PYTHON=python3.11")'

@@ -44,7 +44,11 @@ class Setting(NamedTuple):
 
 
 def open_policy(name: str) -> Policy:
-    return attnpolicy.connect(name) if name.startswith("grpc://") else attnpolicy.load(name)
+    if not name.startswith(("grpc://", "grpcs://")):
+        return attnpolicy.load(name)
+    policy = attnpolicy.connect(name)
+    policy.pin()  # a reload must not mix two versions' games into one result
+    return policy
 
 
 def inspect(name: str, as_json: bool) -> None:
@@ -54,13 +58,17 @@ def inspect(name: str, as_json: bool) -> None:
         print(spec.model_dump_json(indent=2))
         return
     rows = {
-        "Policy": f"{policy.name} (format version {spec.version})",
+        "Policy": f"{policy.name}, version {policy.version} (format {spec.version})",
         "Frames": f"{frames.width} wide, {frames.height} high, {frames.colour}, by {frames.resize}",
         "Stack": f"{frames.stack} frames, oldest first; padding: {frames.padding}",
         "Actions": ", ".join(f"{index} {action}" for index, action in enumerate(spec.actions)),
         "Saliency": "attention" if spec.attention else "none",
         "Environment": spec.env.summary if spec.env else "none",
     }
+    if spec.state_size:
+        rows["State"] = f"recurrent, {spec.state_size:,} numbers"
+    if check := spec.int8:
+        rows["Arithmetic"] = f"int8, with {check.retention:.0%} of the fp32 score over {check.episodes} episodes"
     if made := spec.provenance:
         rows["Trained"] = f"{made.steps:,} steps, on the {made.device}, by attnpolicy {made.attnpolicy}"
         rows["Command"] = made.command
@@ -153,7 +161,7 @@ def _print_report(report: "Report") -> None:
 @contextmanager
 def served(*arguments: str) -> Iterator[str]:
     """Run `attnpolicy serve` on a free loopback port in another process, and yield its address."""
-    command = [sys.executable, "-P", "-m", "attnpolicy", "serve", *arguments, "--listen", "127.0.0.1:0"]
+    command = [sys.executable, "-P", "-m", "attnpolicy", "serve", *arguments, "--quiet", "--listen", "127.0.0.1:0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="utf-8") as server:
         try:
             assert server.stdout is not None

@@ -1,6 +1,6 @@
 """Errors whose message is meant for the user: the command line prints them without a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -28,3 +28,39 @@ class ServerError(AttnPolicyError):
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+
+class UnavailableError(ServerError):
+    """No replica could be reached in time."""
+
+
+class ServerTimeoutError(ServerError):
+    """The server took longer than the connection's timeout."""
+
+
+class AuthError(ServerError):
+    """The server wants a token, or another one."""
+
+
+class LimitError(ServerError):
+    """The server is full, or the request is too large."""
+
+
+class ResumeError(ServerError):
+    """No replica has the version of the model that an episode began with."""
+
+
+class StaleError(AttnPolicyError):
+    """The frames named by `frame_ids` got no action, because it would have been stale. Go on with newer ones."""
+
+    def __init__(self, frame_ids: Sequence[int], reason: str) -> None:
+        super().__init__(f"Frame {', '.join(map(str, frame_ids[:8]))} got no action: {reason}.")
+        self.frame_ids = tuple(frame_ids)
+
+
+class LateError(StaleError):
+    """The deadline passed."""
+
+
+class DroppedError(StaleError):
+    """In real-time mode, a newer frame took this one's place."""

@@ -1,18 +1,40 @@
 """The one frame pipeline. Training, serving and testing all reach the network through it."""
 
-from typing import NamedTuple, cast
+from functools import lru_cache
+from typing import Literal, NamedTuple, cast, get_args
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from attnpolicy.errors import InputError
+from attnpolicy.area import Pixels as Pixels
+from attnpolicy.area import resize_area
+from attnpolicy.errors import InputError, UnknownNameError
+from attnpolicy.images import decode
 from attnpolicy.spec import FrameSpec
 
-Pixels = NDArray[np.uint8]
 Floats = NDArray[np.float32]
+Encoding = Literal["rgb", "bgr", "rgba", "bgra", "grey", "jpeg", "png"]
+Frame = Pixels | bytes  # bytes for JPEG and PNG
 
 MAX_SIDE = 8192
+
+
+class Layout(NamedTuple):
+    """A raw encoding: its bytes for each pixel, and OpenCV's conversions from it."""
+
+    channels: int
+    to_grey: int | None
+    to_rgb: int | None
+
+
+LAYOUTS: dict[str, Layout] = {
+    "rgb": Layout(3, cv2.COLOR_RGB2GRAY, None),
+    "bgr": Layout(3, cv2.COLOR_BGR2GRAY, cv2.COLOR_BGR2RGB),
+    "rgba": Layout(4, cv2.COLOR_RGBA2GRAY, cv2.COLOR_RGBA2RGB),
+    "bgra": Layout(4, cv2.COLOR_BGRA2GRAY, cv2.COLOR_BGRA2RGB),
+    "grey": Layout(1, None, cv2.COLOR_GRAY2RGB),
+}
 
 
 class Box(NamedTuple):
@@ -27,33 +49,49 @@ class Box(NamedTuple):
         return self.columns.stop - self.columns.start, self.rows.stop - self.rows.start
 
 
-def require_frame(frame: object) -> Pixels:
-    """Return `frame` if it is uint8 [H, W, 3], and otherwise say how to make it so."""
+def unpack(frame: object, encoding: Encoding) -> tuple[Pixels, Encoding]:
+    """Decode a JPEG or PNG, and pass other frames on. Return the pixels with their raw encoding."""
+    if encoding in LAYOUTS:
+        return cast(Pixels, frame), encoding
+    if encoding not in get_args(Encoding):
+        raise UnknownNameError("encoding", str(encoding), get_args(Encoding))
+    if not isinstance(frame, bytes | bytearray | memoryview | np.ndarray):
+        raise InputError(f"A {encoding.upper()} frame is the bytes of the file, not {type(frame).__name__}.")
+    return decode(bytes(frame), [encoding.upper()]), "rgb"
+
+
+def require_frame(frame: object, encoding: Encoding = "rgb") -> Pixels:
+    """Return `frame` if it is uint8 pixels in that raw encoding, and otherwise say how to make it so."""
     if not isinstance(frame, np.ndarray):
-        raise InputError(f"A frame is a NumPy array, not {type(frame).__name__}. Pass numpy.asarray(frame).")
+        fix = 'encoding="jpeg" or "png"' if isinstance(frame, bytes) else "numpy.asarray(frame)"
+        raise InputError(f"A frame is a NumPy array, not {type(frame).__name__}. Pass {fix}.")
     if frame.dtype != np.uint8:
         raise InputError(
             f"The frame is {frame.dtype}, but the policy scales uint8 pixels itself. "
             "For values in [0, 1], pass (frame * 255).round().astype(numpy.uint8)."
         )
-    if frame.ndim != 3 or frame.shape[2] != 3:
-        raise InputError(f"The frame has shape {frame.shape}, not [height, width, 3]. {_shape_fix(frame.shape)}")
-    if not 0 < min(frame.shape[:2]) <= max(frame.shape[:2]) <= MAX_SIDE:
-        raise InputError(f"The frame has shape {frame.shape}. Each side must be 1 to {MAX_SIDE} pixels.")
+    shape, channels = frame.shape, LAYOUTS[encoding].channels
+    if shape[2:] != (channels,) and (channels, frame.ndim) != (1, 2):
+        raise InputError(f"The frame has shape {shape}, not [height, width, {channels}]. {_shape_fix(shape)}")
+    if not (0 < shape[0] <= MAX_SIDE and 0 < shape[1] <= MAX_SIDE):
+        raise InputError(f"The frame has shape {shape}. Each side must be 1 to {MAX_SIDE} pixels.")
     return frame
 
 
 def _shape_fix(shape: tuple[int, ...]) -> str:
     match shape:
         case (_, _) | (_, _, 1):
-            return "For a grey frame, pass numpy.dstack([frame] * 3)."
+            return 'For a grey frame, pass encoding="grey".'
+        case (_, _, 3):
+            return 'For three channels, pass encoding="rgb" or "bgr".'
         case (3, _, _):
             return "It looks channels-first: pass frame.transpose(1, 2, 0)."
         case (_, _, 4):
-            return "For RGBA, pass frame[..., :3]."
-    return "Pass one RGB frame; the episode keeps the stack."
+            return 'For RGBA, pass encoding="rgba".'
+    return "Pass one frame; the episode keeps the stack."
 
 
+@lru_cache(maxsize=256)
 def placement(spec: FrameSpec, height: int, width: int) -> tuple[Box, Box]:
     """Return the part of a frame that the network sees, and the part of the network's input that it fills."""
     frame, seen = (height, width), (spec.height, spec.width)
@@ -71,14 +109,18 @@ def _centred(aspect: tuple[int, int], within: tuple[int, int]) -> Box:
     return Box(slice(top, top + height), slice(left, left + width))
 
 
-def prepare(spec: FrameSpec, frame: Pixels) -> Pixels:  # [H, W, 3] -> [channels, h, w]
-    """Turn one raw RGB frame into the size and colour that the network takes."""
-    source, target = placement(spec, *require_frame(frame).shape[:2])
-    image = cv2.cvtColor(frame[source], cv2.COLOR_RGB2GRAY) if spec.colour == "grey" else frame[source]
-    small = cv2.resize(image, target.size, interpolation=cv2.INTER_AREA)
-    prepared = np.zeros(spec.frame_shape, np.uint8)
-    prepared[:, target.rows, target.columns] = small if small.ndim == 2 else small.transpose(2, 0, 1)
-    return prepared
+def prepare(spec: FrameSpec, frame: Pixels, encoding: Encoding = "rgb") -> Pixels:  # -> [channels, h, w]
+    """Turn one raw frame into the size and colour that the network takes."""
+    source, target = placement(spec, *require_frame(frame, encoding).shape[:2])
+    conversion = LAYOUTS[encoding].to_grey if spec.colour == "grey" else LAYOUTS[encoding].to_rgb
+    image = frame[source] if conversion is None else cast(Pixels, cv2.cvtColor(frame[source], conversion))
+    small = resize_area(image if spec.colour == "rgb" else image.reshape(image.shape[:2]), *target.size)
+    planes = small[None] if small.ndim == 2 else small.transpose(2, 0, 1)
+    if spec.resize != "pad":
+        return planes
+    padded = np.zeros(spec.frame_shape, np.uint8)
+    padded[:, target.rows, target.columns] = planes
+    return padded
 
 
 def push(spec: FrameSpec, stack: Pixels | None, prepared: Pixels) -> Pixels:  # [stack * channels, h, w]
@@ -93,6 +135,9 @@ def align(spec: FrameSpec, saliency: Floats, height: int, width: int) -> Floats:
     source, target = placement(spec, height, width)
     if spec.resize == "pad":
         saliency = cast(Floats, cv2.resize(saliency, (spec.width, spec.height))[target])
+    scaled = cast(Floats, cv2.resize(np.minimum(np.maximum(saliency, 0), 1), source.size))
+    if spec.resize != "crop":
+        return scaled
     aligned = np.zeros((height, width), np.float32)
-    np.clip(cv2.resize(saliency, source.size), 0, 1, out=aligned[source])
+    aligned[source] = scaled
     return aligned

@@ -1,48 +1,48 @@
 """A policy file on ONNX Runtime: arrays in, arrays out, no state."""
 
-import os
+import hashlib
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from attnpolicy.errors import InputError
 from attnpolicy.frames import Floats, Pixels
+from attnpolicy.sessions import MAX_BATCH, open_session
 from attnpolicy.spec import METADATA_KEY, PolicySpec
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, when ONNX Runtime is imported
 
-import onnxruntime as ort
+class Carried(NamedTuple):
+    """What a recurrent policy takes besides its stack."""
 
-MAX_BATCH = 64  # larger batches run in pieces: they are no faster, and ONNX Runtime would keep their memory
+    state: Floats  # [B, state_size]
+    reward: Floats  # [B]
 
 
 class Outputs(NamedTuple):
     values: Floats  # [B, actions]
     attention: Floats | None  # [B, h, w], if asked for
+    state: Floats | None = None  # [B, state_size]
 
 
 class Model(Protocol):
     """A batched, stateless network."""
 
     spec: PolicySpec
+    version: str
 
-    def run(self, observations: Pixels, attention: bool = False) -> Outputs:  # [B, stack * channels, h, w]
-        """Evaluate a batch of stacks."""
+    def run(self, observations: Pixels, attention: bool = False, carried: Carried | None = None) -> Outputs:
+        """Evaluate a batch of stacks, [B, stack * channels, h, w]. A recurrent network needs `carried`."""
 
 
 class OnnxModel:
     """A policy file, checked against its own spec and warmed up."""
 
-    def __init__(self, path: Path, threads: int = 1) -> None:
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        options.log_severity_level = 4  # its errors also arrive as exceptions
-        try:
-            self._session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        except Exception as error:  # ONNX Runtime's errors share no base class
-            raise InputError(f"{path} is not an ONNX model that can be loaded; is the file complete? {error}") from None
+    def __init__(self, path: Path, threads: int = 1, device: str = "cpu") -> None:
+        data = path.read_bytes()  # once, so that the version is that of the weights even if the file is being replaced
+        self.version = hashlib.sha256(data).hexdigest()[:16]
+        self._session = open_session(data, str(path), threads, device)
+        self.provider: str = self._session.get_providers()[0]
         stored = self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
         if stored is None:
             raise InputError(
@@ -50,27 +50,37 @@ class OnnxModel:
                 "Use a file that `attnpolicy train` or `attnpolicy export` wrote."
             )
         self.spec = PolicySpec.from_json(stored, f"The spec in {path}")
-        self._path = path
-        self._warm_up()
+        self._warm_up(path)
 
-    def _warm_up(self) -> None:
-        blank = np.zeros((2, *self.spec.frames.observation_shape), np.uint8)
+    def _warm_up(self, path: Path) -> None:
+        spec = self.spec
+        blank = np.zeros((2, *spec.frames.observation_shape), np.uint8)
+        carried = Carried(np.zeros((2, spec.state_size), np.float32), np.zeros(2, np.float32))
         try:
-            values, attention = self.run(blank, self.spec.attention)
-        except Exception as error:
-            raise InputError(f"{self._path} does not run on the input that its spec describes: {error}") from None
-        if values.shape != (2, len(self.spec.actions)) or (attention is not None and attention.ndim != 3):
-            raise InputError(
-                f"The outputs of {self._path} do not have the shapes that its spec describes. Export it again."
-            )
+            values, attention, state = self.run(blank, spec.attention, carried if spec.state_size else None)
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise InputError(f"{path} does not run on the input that its spec describes: {error}") from None
+        if (
+            values.shape != (2, len(spec.actions))
+            or (attention is not None and attention.ndim != 3)
+            or (state is not None and state.shape != carried.state.shape)
+        ):
+            raise InputError(f"The outputs of {path} do not have the shapes that its spec describes. Export it again.")
 
-    def run(self, observations: Pixels, attention: bool = False) -> Outputs:
+    def run(self, observations: Pixels, attention: bool = False, carried: Carried | None = None) -> Outputs:
         names = ["values", "attention"] if attention else ["values"]
-        pieces = [
-            self._session.run(names, {"observation": observations[at : at + MAX_BATCH]})
-            for at in range(0, len(observations), MAX_BATCH)
-        ]
-        outputs = pieces[0] if len(pieces) == 1 else [np.concatenate(parts) for parts in zip(*pieces, strict=True)]
+        feeds: dict[str, Any] = {"observation": observations}
+        if carried:
+            names.append("next_state")
+            feeds |= carried._asdict()
+        if len(observations) <= MAX_BATCH:
+            outputs = self._session.run(names, feeds)
+        else:
+            pieces = [
+                self._session.run(names, {name: feed[at : at + MAX_BATCH] for name, feed in feeds.items()})
+                for at in range(0, len(observations), MAX_BATCH)
+            ]
+            outputs = [np.concatenate(parts) for parts in zip(*pieces, strict=True)]
         if np.isnan(outputs[0]).any():
             raise InputError("The policy's values are NaN, so it has no action. Its training may have diverged.")
-        return Outputs(outputs[0], outputs[1] if attention else None)
+        return Outputs(outputs[0], outputs[1] if attention else None, outputs[-1] if carried else None)

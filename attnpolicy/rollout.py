@@ -8,7 +8,8 @@ import numpy as np
 from attnpolicy.envs import Arrival, World
 from attnpolicy.errors import InputError
 from attnpolicy.frames import Pixels
-from attnpolicy.policy import Decision, Episode, Policy, Saliency
+from attnpolicy.policy import Decision, Episode, Policy
+from attnpolicy.turn import Saliency
 
 Perturbation = Callable[[Pixels, np.random.Generator], Pixels]
 

@@ -113,11 +113,22 @@ class Provenance(Settings):
     settings: dict[str, JsonValue] = {}  # all of them: the command relies on the defaults of its release
 
 
+class Int8Check(Settings):
+    """What export measured before it chose 8-bit arithmetic, against the same policy in full precision."""
+
+    agreement: float  # the share of frames with the same action
+    retention: float
+    interval: tuple[float, float]
+    episodes: int
+
+
 class PolicySpec(Stored):
     """Everything needed to use a policy's graph."""
 
     frames: FrameSpec
     actions: tuple[str, ...] = Field(min_length=1)
     attention: bool = False  # whether the graph has the output `attention`
+    state_size: int = Field(default=0, ge=0, le=2**20)  # above 0, it takes `state` and `reward` and gives `next_state`
     env: EnvSpec | None = None
     provenance: Provenance | None = None
+    int8: Int8Check | None = None

@@ -1,74 +1,131 @@
-"""Listening, health checks and shutting down."""
+"""One server process: listening, health checks, reflection, housekeeping and draining."""
 
 import asyncio
 import signal
-import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from ipaddress import ip_address
+from threading import Thread
 
+import cv2
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from attnpolicy.errors import InputError
-from attnpolicy.wire import MAX_MESSAGE, SERVICE, split_address
+from attnpolicy._rpc import policy_pb2
+from attnpolicy.wire import KEEPALIVE, SERVICE
 
+from . import tensors
+from .config import Config
+from .episodes import Capacity
+from .inference import InferenceService
+from .metrics import Metrics
+from .models import Models, Source, load_sources
+from .refusals import Refusals, log
+from .security import Guard, TokenCheck
 from .service import PolicyService
 
-GRACE_SECONDS = 1
+TICK_SECONDS = 0.5  # between looks at policy files and idle streams
 
 OPTIONS = [
-    ("grpc.so_reuseport", 0),  # or a second server would silently share the port
-    ("grpc.max_receive_message_length", MAX_MESSAGE),
+    *KEEPALIVE,
     # Let a quiet client keep its connection alive, without being thrown off for "too_many_pings".
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_ping_strikes", 0),
+    # A fixed window for each stream bounds what gRPC buffers from a client that only writes.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 2**20),
+    ("grpc.enable_channelz", 0),
 ]
 
-
-def resolve(listen: str, insecure: bool) -> tuple[str, int]:
-    """Return the one IP address to bind, which must be loopback unless the user said otherwise."""
-    host, port = split_address(listen)
-    try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"Cannot find the host {host}: {error}. Use one of this machine's addresses.") from None
-    ip = ip_address(min(found)[4][0])  # IPv4 first
-    if not ip.is_loopback and not insecure:
-        raise InputError(
-            f"Other machines could reach {listen}, and the server has no encryption or authentication. "
-            "Listen on 127.0.0.1, or pass --insecure on a network that you trust."
-        )
-    return f"[{ip}]" if ip.version == 6 else str(ip), port
+for _module in (policy_pb2, health_pb2, reflection_pb2):  # reflection describes one pool
+    tensors.POOL.AddSerializedFile(_module.DESCRIPTOR.serialized_pb)
 
 
 @asynccontextmanager
-async def listening(service: PolicyService, host: str, port: int) -> AsyncIterator[str]:
-    """Serve for as long as the block lasts, and yield the address. Port 0 picks a free one."""
-    server = grpc.aio.server(handlers=[service.handler()], options=OPTIONS)
-    checks = health.aio.HealthServicer()
+async def listening(
+    config: Config, guard: Guard, models: Models, metrics: Metrics, sources: Sequence[Source] = ()
+) -> AsyncIterator[int]:
+    """Serve for as long as the block lasts, then drain. Yields the port."""
+    capacity, refusals = Capacity(config.limits, metrics), Refusals(metrics)
+    inference = InferenceService(models, capacity, refusals, per_connection=config.workers > 1)
+    server = grpc.aio.server(
+        handlers=[PolicyService(models, capacity, refusals).handler(), inference.handler()],
+        interceptors=[TokenCheck(guard.token, refusals)] if guard.token else [],
+        options=[
+            *OPTIONS,
+            ("grpc.so_reuseport", int(config.workers > 1)),  # by default, a second server would silently share the port
+            ("grpc.max_receive_message_length", config.limits.message_mb * 2**20),
+        ],
+    )
+    checks, services = health.aio.HealthServicer(), [SERVICE, tensors.SERVICE.full_name]
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+    for name in services:
+        await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
+    reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server, tensors.POOL)
+    address = f"{config.host}:{config.port}"
     try:
-        port = server.add_insecure_port(f"{host}:{port}")
+        port = (
+            server.add_secure_port(address, guard.credentials)
+            if guard.credentials
+            else server.add_insecure_port(address)
+        )
     except RuntimeError:
-        raise InputError(
-            f"Cannot listen on {host}:{port}: the port is in use, or not open to you. Choose another with --listen."
-        ) from None
+        raise config.port_error() from None
+
+    async def sweep() -> None:
+        while True:
+            await asyncio.sleep(min(TICK_SECONDS, config.limits.idle_seconds / 2))
+            capacity.sweep()
+            inference.sweep()
+            for served in models.values():
+                served.sweep()
+
+    async def reload() -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            for source in sources:
+                await source.refresh()
+
     await server.start()
+    chores = [asyncio.create_task(sweep()), asyncio.create_task(reload())]
     try:
-        yield f"{host}:{port}"
+        yield port
     finally:
+        log.info("Draining %d streams, for at most %g s", len(capacity.streams), config.limits.drain_seconds)
+        capacity.draining = True
         await checks.enter_graceful_shutdown()
-        await server.stop(GRACE_SECONDS)
+        await server.stop(config.limits.drain_seconds)
+        for chore in chores:
+            chore.cancel()
 
 
-async def serve_until_signal(service: PolicyService, host: str, port: int, ready: Callable[[str], None]) -> None:
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
-    async with listening(service, host, port) as address:
-        ready(address)
-        await stop.wait()
-    if handlers := asyncio.all_tasks() - {asyncio.current_task()}:
-        await asyncio.wait(handlers, timeout=GRACE_SECONDS)  # cancelled instead, each would print a traceback
+def run(
+    config: Config,
+    guard: Guard,
+    metrics: Metrics,
+    ready: Callable[[int], None],
+    until: Callable[[], None] | None = None,
+) -> None:
+    """Load the models, and serve until SIGTERM or Ctrl-C, or until `until` returns in another thread."""
+    cv2.setNumThreads(1)
+    sources = load_sources(config.policies, config.threads, config.device, metrics)
+    models = Models({source.served.name: source.served for source in sources})
+
+    async def serve() -> None:
+        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+
+        def halt(*_: object) -> None:
+            if not stop.is_set():
+                loop.call_soon_threadsafe(stop.set)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, halt)
+        async with listening(config, guard, models, metrics, sources) as port:
+            ready(port)
+            if until:
+                Thread(target=lambda: halt(until()), daemon=True).start()
+            await stop.wait()
+        if handlers := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(handlers, timeout=1)  # cancelled instead, each would print a traceback
+
+    asyncio.run(serve())

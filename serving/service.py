@@ -1,65 +1,33 @@
-"""`PolicyService`: which model a stream plays, its episodes' stacks, and the limits on both."""
+"""`PolicyService`: the calls of protos/policy.proto."""
 
 import asyncio
-import hashlib
-import logging
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from typing import Any, TypeVar
+import math
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from attnpolicy._rpc import policy_pb2 as pb
-from attnpolicy.agents import find
-from attnpolicy.errors import InputError, UnknownNameError
-from attnpolicy.frames import Pixels
-from attnpolicy.model import OnnxModel
+from attnpolicy.errors import InputError
+from attnpolicy.turn import Answer, Query
 from attnpolicy.wire import SERVICE
 
-from .batching import Batcher
-from .messages import Refusal, advance, respond
-
-Context = grpc.aio.ServicerContext[bytes, bytes]
-Code = grpc.StatusCode
-T = TypeVar("T")
+from .episodes import Capacity, Episodes, Held
+from .messages import read_steps, write_decisions
+from .models import Models, ServedModel
+from .realtime import Inbox, Work
+from .refusals import Code, Context, Refusal, Refusals
 
 LARGE = 2**20  # bytes; the pixels of a larger request are handled off the event loop, so that others need not wait
-
-log = logging.getLogger("attnpolicy.serving")
-
-
-@dataclass(frozen=True)
-class Limits:
-    streams: int = 1024
-    episodes: int = 16_384  # over all streams
-    idle_seconds: float = 600
-
-
-@dataclass(frozen=True)
-class Served:
-    name: str
-    version: str
-    batcher: Batcher
-
-
-def load_models(sources: Sequence[str], threads: int = 1) -> dict[str, Served]:
-    """Load and warm up each policy, named after its agent or its file's stem."""
-    models: dict[str, Served] = {}
-    for path in map(find, sources):
-        if path.stem in models:
-            raise InputError(f"Two policies would both be served as {path.stem!r}. Rename one of the files.")
-        with path.open("rb") as file:
-            version = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-        models[path.stem] = Served(path.stem, version, Batcher(OnnxModel(path, threads)))
-    return models
+PACKED = (pb.ENCODING_JPEG, pb.ENCODING_PNG)  # and so are these, whose size says little
 
 
 class PolicyService:
-    def __init__(self, models: dict[str, Served], limits: Limits) -> None:
-        self._models, self._limits = models, limits
-        self._streams = self._episodes = 0
+    def __init__(self, models: Models, capacity: Capacity, refusals: Refusals) -> None:
+        self._models, self._capacity, self._refusals = models, capacity, refusals
 
     def handler(self) -> grpc.GenericRpcHandler:
         """Messages come and go as bytes, so that one that does not parse gets a proper refusal too."""
@@ -69,94 +37,111 @@ class PolicyService:
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
-    def _choose(self, name: str) -> Served:
-        if not name and len(self._models) > 1:
-            raise InputError(f"This server has several models. Name one of: {', '.join(self._models)}.")
-        if name and name not in self._models:
-            raise Refusal(Code.NOT_FOUND, str(UnknownNameError("model", name[:100], self._models)))
-        return self._models[name or next(iter(self._models))]
-
     async def _describe(self, data: bytes, context: Context) -> bytes:
-        async with _refusals(context):
-            served = self._choose(pb.DescribeRequest.FromString(data).model)
-        spec = served.batcher.model.spec
+        async with self._refusals.ending(context):
+            version = self._models.choose(pb.DescribeRequest.FromString(data).model).newest
         return pb.DescribeResponse(
-            model=served.name, model_version=served.version, actions=spec.actions, spec_json=spec.model_dump_json()
+            model=version.name,
+            model_version=version.id,
+            actions=version.spec.actions,
+            spec_json=version.spec.model_dump_json(),
+            provider=version.provider,
         ).SerializeToString()
 
     async def _play(self, _: object, context: Context) -> None:
-        stacks: dict[int, Pixels] = {}
-        served, held = None, 0
-        self._streams += 1
-        try:
-            async with _refusals(context):
-                if self._streams > self._limits.streams:
-                    raise Refusal(
-                        Code.RESOURCE_EXHAUSTED, f"All {self._limits.streams} streams are taken. Try again later."
-                    )
-                while (data := await self._read(context)) is not None:
-                    request = pb.PlayRequest.FromString(data)
-                    served = served or self._choose(request.model)
-                    held += self._admit(served, request, stacks)
-                    await context.write(await _step(served, request.steps, stacks, large=len(data) > LARGE))
-        finally:
-            self._streams -= 1
-            self._episodes -= held
+        async with self._refusals.ending(context):
+            with self._capacity.stream() as stream, ExitStack() as cleanup:
+                read: Any = partial(_read, context)
+                if (work := await read()) is None:
+                    return
+                player = cleanup.enter_context(closing(_Player(self._models.choose(work.model), self._capacity)))
+                if work.real_time:
+                    read = cleanup.enter_context(closing(Inbox(read))).get
+                while work:
+                    stream.quiet_since = math.inf
+                    response, work = await player.respond(work), None
+                    stream.quiet_since = time.monotonic()
+                    await context.write(response)
+                    work = await read()
 
-    async def _read(self, context: Context) -> bytes | None:
-        try:
-            async with asyncio.timeout(self._limits.idle_seconds):
-                data = await context.read()
-        except TimeoutError:
-            message = f"The stream was idle for {self._limits.idle_seconds:g} s. Start its episodes on a new stream."
-            raise Refusal(Code.DEADLINE_EXCEEDED, message) from None
-        return data if isinstance(data, bytes) else None
 
-    def _admit(self, served: Served, request: pb.PlayRequest, stacks: dict[int, Pixels]) -> int:
-        """Check a request as a whole, and make room for its new episodes. Return how many those are."""
-        if request.model not in ("", served.name):
-            raise InputError(f"This stream plays {served.name!r}. Open another stream for another model.")
-        if request.model_version not in ("", served.version):
-            message = (
-                f"The model {served.name!r} is now version {served.version}. Connect again, and start new episodes."
-            )
-            raise Refusal(Code.FAILED_PRECONDITION, message)
-        if not request.steps:
+async def _read(context: Context) -> Work | None:
+    data = await context.read()
+    return Work(data) if isinstance(data, bytes) else None
+
+
+class _Player:
+    """One stream's model and episodes."""
+
+    def __init__(self, served: ServedModel, capacity: Capacity) -> None:
+        self._served, self._capacity = served, capacity
+        self._episodes: Episodes[int] = Episodes(capacity)
+
+    def close(self) -> None:
+        self._episodes.finish(list(self._episodes.held))
+
+    async def respond(self, work: Work) -> bytes:
+        self._admit(work)
+        response, served = pb.PlayResponse(), self._served
+        steps, decisions = [], []
+        for at, step in enumerate(work.steps):
+            decision = response.decisions.add(episode=step.episode, frame_id=step.frame_id, outcome=pb.OUTCOME_DROPPED)
+            if at not in work.dropped:
+                steps.append(step)
+                decisions.append(decision)
+        if steps:
+            await self._decide(work, steps, decisions)
+        if work.dropped:
+            served.dropped.inc(len(work.dropped))
+        seconds = time.monotonic() - work.arrived
+        late = 0 < work.deadline_ms < 1000 * seconds
+        for decision in decisions if late else ():
+            decision.outcome = pb.OUTCOME_LATE
+            for field in ("action", "values", "saliency"):
+                decision.ClearField(field)
+        (served.late if late else served.fresh).inc(len(steps))
+        served.seconds.observe(seconds)
+        response.server_ms = 1000 * seconds
+        return response.SerializeToString()
+
+    def _admit(self, work: Work) -> None:
+        """Check a request as a whole."""
+        if work.model not in ("", self._served.name):
+            raise InputError(f"This stream plays {self._served.name!r}. Open another stream for another model.")
+        if not work.steps and not work.finished:
             raise InputError("The request has no steps. Put the frame in `steps`.")
-        full = len(request.steps) > self._limits.episodes
-        episodes = set() if full else {step.episode for step in request.steps}
-        new = len(episodes.difference(stacks))
-        if full or self._episodes + new > self._limits.episodes:
-            message = f"The server holds at most {self._limits.episodes} episodes. Reuse episode numbers, with `start`."
-            raise Refusal(Code.RESOURCE_EXHAUSTED, message)
-        if len(episodes) < len(request.steps):
+        if not work.deadline_ms >= 0:
+            raise InputError(f"The deadline is {work.deadline_ms} ms. Give a time from now, or 0 for none.")
+        self._episodes.finish(work.finished)
+        self._capacity.require_room(len(work.steps) - len(self._episodes.held))
+        if len(work.steps) > 1 and len({step.episode for step in work.steps}) < len(work.steps):
             raise InputError("Two steps of the request have the same `episode`. Give each environment its own number.")
-        self._episodes += new
-        return new
 
+    def _episode(self, step: pb.Step, default_version: str) -> Held:
+        if not step.start and (episode := self._episodes.held.get(step.episode)):
+            return episode
+        wanted, newest = step.model_version or default_version, self._served.newest.id
+        if step.only_newest and wanted != newest:
+            raise Refusal(Code.ABORTED, f"The newest version is {newest}. Call Describe, and start on that.")
+        return self._episodes.put(step.episode, Held(self._served, self._served.find(wanted)))
 
-async def _step(served: Served, steps: Sequence[pb.Step], stacks: dict[int, Pixels], large: bool) -> bytes:
-    async def run(work: Callable[..., T], *arguments: object) -> T:
-        return await asyncio.to_thread(work, *arguments) if large else work(*arguments)
+    async def _decide(self, work: Work, steps: Sequence[pb.Step], decisions: Sequence[pb.Decision]) -> None:
+        episodes = [self._episode(step, work.model_version) for step in steps]
+        slow = work.size > LARGE or any(step.frame.encoding in PACKED for step in steps)
+        queries, sizes = await asyncio.to_thread(read_steps, steps, episodes) if slow else read_steps(steps, episodes)
+        answers = await self._answer(episodes, queries)
+        for episode, query, answer in zip(episodes, queries, answers, strict=True):
+            episode.advance(query, answer)
+        write = partial(write_decisions, decisions, episodes, answers, sizes)
+        await asyncio.to_thread(write) if slow and any(query.saliency for query in queries) else write()
 
-    spec = served.batcher.model.spec
-    observations = await run(advance, spec, stacks, steps)
-    try:
-        answers = await served.batcher.submit(observations, [bool(step.saliency) for step in steps])
-    except Exception as error:
-        log.error("The model %r failed: %s", served.name, error)
-        raise Refusal(Code.INTERNAL, f"The model {served.name!r} failed on this input; see the server's log.") from None
-    return await run(respond, spec.frames, steps, answers)
-
-
-@asynccontextmanager
-async def _refusals(context: Context) -> AsyncIterator[None]:
-    """Turn a client's mistake into that call's status."""
-    try:
-        yield
-    except Refusal as error:
-        await context.abort(error.code, str(error))
-    except InputError as error:
-        await context.abort(Code.INVALID_ARGUMENT, str(error))
-    except DecodeError:
-        await context.abort(Code.INVALID_ARGUMENT, "The request is not a message of protos/policy.proto.")
+    async def _answer(self, episodes: Sequence[Held], queries: Sequence[Query]) -> list[Answer]:
+        """Run each query on its episode's version. They differ only for a while after a reload."""
+        versions = {episode.version for episode in episodes}
+        if len(versions) == 1:
+            return await episodes[0].version.answer(queries, alone=len(self._capacity.streams) == 1)
+        answers = {}
+        for version in versions:
+            own = [query for episode, query in zip(episodes, queries, strict=True) if episode.version is version]
+            answers[version] = iter(await version.answer(own))
+        return [next(answers[episode.version]) for episode in episodes]

@@ -81,7 +81,7 @@ def test_any_frame_fits_any_spec(spec, height, width):
         (np.zeros((3, 210, 160), np.uint8), "channels-first"),
         (np.zeros((210, 160), np.uint8), "grey"),
         (np.zeros((210, 160, 4), np.uint8), "RGBA"),
-        (np.zeros((4, 210, 160, 3), np.uint8), "one RGB frame"),
+        (np.zeros((4, 210, 160, 3), np.uint8), "one frame"),
         (np.zeros((210, 160, 3), np.float32), "255"),
         (np.zeros((0, 160, 3), np.uint8), "Each side"),
         (np.zeros((1, 9000, 3), np.uint8), "8192"),

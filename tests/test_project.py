@@ -30,7 +30,7 @@ def imports(folder):
 @pytest.mark.parametrize(
     ("folder", "banned"),
     [
-        ("attnpolicy", ("attnpolicy.training", "attnpolicy.serving", "torch", "onnx.")),
+        ("attnpolicy", ("attnpolicy.training", "attnpolicy.serving", "torch")),
         ("serving", ("attnpolicy.training", "torch", "..serving", "..training")),
         ("training", ("attnpolicy.serving", "..serving")),
     ],

@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import contextmanager
-from queue import SimpleQueue
+from functools import cache
 from threading import Thread
 
 import gymnasium
@@ -11,9 +11,11 @@ import onnx
 from gymnasium import spaces
 
 from attnpolicy.model import Outputs
-from attnpolicy.serving.batching import Batcher
+from attnpolicy.serving.config import Config, Limits, Security
+from attnpolicy.serving.metrics import Metrics
+from attnpolicy.serving.models import Models, ServedModel
+from attnpolicy.serving.security import Guard
 from attnpolicy.serving.server import listening
-from attnpolicy.serving.service import Limits, PolicyService, Served
 from attnpolicy.spec import METADATA_KEY, EnvSpec, FrameSpec, PolicySpec
 
 
@@ -60,11 +62,11 @@ CUE_SPEC = PolicySpec(
 class Recorder:
     """A `Model` that keeps what it is given. It picks the newest frame's brightest third, and its map is that frame."""
 
-    def __init__(self, spec=CUE_SPEC):
-        self.spec = spec
+    def __init__(self, spec=CUE_SPEC, version="1"):
+        self.spec, self.version = spec, version
         self.batches = []
 
-    def run(self, observations, attention=False):
+    def run(self, observations, attention=False, carried=None):
         self.batches.append(observations.copy())
         newest = observations[:, -1].astype(np.float32) / 255
         bands = np.array_split(newest, len(self.spec.actions), axis=2)
@@ -93,26 +95,34 @@ def write_cue_policy(path, spec=CUE_SPEC):
     return path
 
 
+class Address(str):
+    """A test server's address, with its insides."""
+
+
+@cache
+def _server_loop():
+    """grpc.aio works best with one event loop in a process, so all test servers share this one."""
+    loop = asyncio.new_event_loop()
+    Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def run_async(coroutine):
+    return asyncio.run_coroutine_threadsafe(coroutine, _server_loop()).result(120)
+
+
 @contextmanager
-def serving(models, port=0, version="1", **limits):
+def serving(models, port=0, security=None, **limits):
     """Serve `Model` objects on loopback from a thread of this process, and yield the address."""
-    served = {name: Served(name, version, Batcher(model)) for name, model in models.items()}
-    started = SimpleQueue()
-
-    async def run():
-        stop = asyncio.Event()
-        async with listening(PolicyService(served, Limits(**limits)), "127.0.0.1", port) as address:
-            started.put((address, asyncio.get_running_loop(), stop))
-            await stop.wait()
-
-    thread = Thread(target=asyncio.run, args=(run(),), daemon=True)
-    thread.start()
-    address, loop, stop = started.get(timeout=30)
+    metrics, config = Metrics(), Config(port=port, limits=Limits(**{"drain_seconds": 0} | limits))
+    served = Models({name: ServedModel(name, model, metrics) for name, model in models.items()})
+    server = listening(config, Guard(security or Security()), served, metrics)
+    address = Address(f"127.0.0.1:{run_async(server.__aenter__())}")
+    address.models, address.metric = served, metrics.registry.get_sample_value
     try:
         yield address
     finally:
-        loop.call_soon_threadsafe(stop.set)
-        thread.join()
+        run_async(server.__aexit__(None, None, None))
 
 
 def flat(level, height=20, width=30):

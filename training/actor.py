@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from attnpolicy.frames import Pixels
-from attnpolicy.model import Outputs
+from attnpolicy.model import Carried, Outputs
 from attnpolicy.spec import PolicySpec
 
 from .devices import captured
@@ -14,6 +14,7 @@ from .networks import QNetwork
 class TorchModel:
     """Runs the network's current weights on batches of up to `batch` stacks."""
 
+    version = "training"
     _outputs: tuple[Tensor, Tensor | None]
 
     def __init__(self, network: QNetwork, spec: PolicySpec, batch: int) -> None:
@@ -27,7 +28,7 @@ class TorchModel:
         with torch.no_grad():
             self._outputs = self._network(self._inputs)
 
-    def run(self, observations: Pixels, attention: bool = False) -> Outputs:
+    def run(self, observations: Pixels, attention: bool = False, carried: Carried | None = None) -> Outputs:
         count = len(observations)
         self._inputs[:count] = torch.from_numpy(observations)
         self._run()

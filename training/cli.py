@@ -13,7 +13,7 @@ import typer
 
 from attnpolicy.errors import InputError
 
-EXTRA = ("torch", "onnx", "onnxscript", "safetensors", "tensorboard", "filelock")
+EXTRA = ("torch", "onnxscript", "safetensors", "tensorboard", "filelock")
 
 
 def _require_extra() -> None:

@@ -1,0 +1,1 @@
+"""Served policies. Frames are shrunk here, by the same pipeline, so that few bytes travel."""

@@ -1,0 +1,1 @@
+"""Turning other people's networks into policy files."""

@@ -1,0 +1,2 @@
+def import_policy() -> None:
+    """Not written yet."""

@@ -1,0 +1,2 @@
+def perturbations() -> None:
+    """Not written yet."""
