@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class _Ticket(NamedTuple):
     """An episode's number on the wire, and what tells the server when the episode is closed or collected."""
 
     number: int
-    release: weakref.finalize[[int], Memory]
+    release: Callable[[], object]
 
 
 class Session:
