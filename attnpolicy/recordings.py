@@ -4,7 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from io import BytesIO
@@ -40,13 +40,16 @@ class Recording:
     rewards: Floats | None = field(default=None, repr=False)  # what came with each frame, in our own recordings
 
 
-def open_recording(path: Path | str) -> Recording:
-    """Open a video, an image, an .npz or .npy file, a folder of images, or those of them that match `folder/rgb*`."""
+def open_recording(path: Path | str, *, any_images: bool = False) -> Recording:
+    """Open a video, an image, an .npz or .npy file, a folder of images, or those of them that match `folder/rgb*`.
+
+    `any_images` takes a folder as a collection, whose pictures may differ in size and need no order.
+    """
     path = Path(path).expanduser()
     if path.is_dir():
-        return _open_folder(path, path, "*")
+        return _open_folder(path, path, "*", any_images)
     if not path.exists() and "*" in path.name and path.parent.is_dir():
-        return _open_folder(path, path.parent, path.name)
+        return _open_folder(path, path.parent, path.name, any_images)
     if not path.is_file():
         raise InputError(f"There is no file or folder {path}.")
     try:
@@ -103,7 +106,7 @@ def _open_arrays(path: Path, arrays: ArrayFile) -> Recording:
     return Recording(path, arrays.frames, rate, arrays.length, frozenset(starts), rewards)
 
 
-def _open_folder(path: Path, folder: Path, pattern: str) -> Recording:
+def _open_folder(path: Path, folder: Path, pattern: str, any_images: bool) -> Recording:
     try:
         shown = [entry for entry in folder.iterdir() if entry.name[0] != "." and fnmatchcase(entry.name, pattern)]
     except OSError as error:
@@ -115,6 +118,8 @@ def _open_folder(path: Path, folder: Path, pattern: str) -> Recording:
     # 1.25 comes before 1.5, unless a name such as 1.10 shows that the point only parts two counters.
     decimal = not any(re.search(r"\d\.\d+0(?!\d)", image.stem) for image in images)
     images = natsorted(images, key=lambda image: image.stem, alg=ns.IGNORECASE | (ns.FLOAT | ns.NOEXP) * decimal)
+    if any_images:
+        return replace(_open_images(path, images), frames=lambda: (page for image in images for page in _pages(image)))
     _require_one_sequence(folder, images)
     return _open_images(path, images)
 

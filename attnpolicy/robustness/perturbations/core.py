@@ -51,7 +51,7 @@ class Perturbation:
     def description(self) -> str:
         if self.parts:
             return "; ".join(part.description for part in self.layers())
-        text = self.kind.phrase.replace("{}", f"{self.strength:.4g}")
+        text = self.kind.phrase.replace("{}", f"{self.strength:.4g}").replace(" 1 steps", " 1 step")
         if self.options:
             text += f" ({', '.join(f'{name} {value}' for name, value in self.options)})"
         return text if self.window is None else f"{text}, in steps {self.window[0]} to {self.window[1]}"

@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import Field, ValidationError, create_model
 
 from attnpolicy.errors import InputError, UnknownNameError
+from attnpolicy.frames import Pixels
 from attnpolicy.spec import Settings, problems
 
 Kept = TypeVar("Kept")
@@ -107,3 +108,8 @@ def _options_model(apply: Callable[..., Any]) -> type[Settings]:
     parameters = inspect.signature(apply).parameters.values()
     fields: dict[str, Any] = {p.name: (p.annotation, p.default) for p in parameters if p.kind is p.KEYWORD_ONLY}
     return create_model("Options", __base__=Settings, **fields)
+
+
+def in_pixels(percent: float, frame: Pixels) -> float:
+    """Lengths are given in per cent of the frame's shorter side, so that they mean the same at any resolution."""
+    return percent * int(min(frame.shape[:2])) / 100
