@@ -1,0 +1,111 @@
+"""A plain Python function as a policy: a raw frame in, an action out."""
+
+import math
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from importlib import import_module
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import cv2
+import numpy as np
+
+from attnpolicy.errors import InputError, UnknownNameError
+from attnpolicy.frames import LAYOUTS, unpack
+from attnpolicy.importing.hints import Hints
+from attnpolicy.policy import Policy
+from attnpolicy.spec import FrameSpec, PolicySpec
+from attnpolicy.turn import Answer, Memory, Turn
+
+THUMBNAIL = FrameSpec(height=64, width=64, colour="rgb", stack=1)  # what episodes keep; the function gets whole frames
+UNNAMED_ACTIONS = 256  # where neither the function nor an environment says how many there are
+
+
+class FunctionPolicy(Policy):
+    """Calls `function(frame)`. A class is made anew for each episode, and its instance is called: it may remember.
+
+    The actions are the function's attribute `actions`, a count or a list of names, or else the environment's.
+    A decision's values are 1 for its action and 0 for the others.
+    """
+
+    def __init__(self, function: Callable[..., Any], env_id: str | None = None, name: str | None = None) -> None:
+        self.name = name or str(getattr(function, "__name__", type(function).__name__))
+        self.version, self._function = "unversioned", function
+        actions, env = Hints.read({"env": env_id, "actions": getattr(function, "actions", None)}).setting(None)
+        self.spec = PolicySpec(frames=THUMBNAIL, actions=actions or tuple(map(str, range(UNNAMED_ACTIONS))), env=env)
+        self._instances: WeakKeyDictionary[Memory, Callable[..., Any]] = WeakKeyDictionary()
+
+    def _answer(self, turn: Turn) -> list[Answer]:
+        if any(query.saliency for query in list(turn.queries())):
+            raise InputError(f"{self.name} is a function, which has no values to make a map from. Ask for no saliency.")
+        answers = []
+        for episode, frame in zip(turn.episodes, turn._frames, strict=True):
+            began = time.monotonic()
+            pixels, encoding = unpack(frame, turn._encoding)
+            conversion = LAYOUTS[encoding].to_rgb
+            action = self._call(episode, pixels.copy() if conversion is None else cv2.cvtColor(pixels, conversion))
+            values = np.zeros(len(self.spec.actions), np.float32)
+            values[action] = 1
+            answers.append(Answer(action, values, None, None, self.version, time.monotonic() - began))
+        return answers
+
+    def _call(self, episode: Memory, frame: Any) -> int:
+        try:
+            if isinstance(self._function, type) and episode not in self._instances:
+                self._instances[episode] = self._function()
+            result = self._instances.get(episode, self._function)(frame)
+        except (Exception, SystemExit) as error:
+            raise _blame(f"{self.name}, given a frame of shape {frame.shape},", error) from error
+        action = result.item() if hasattr(result, "item") and math.prod(getattr(result, "shape", ())) == 1 else result
+        if not isinstance(action, int) or not 0 <= action < len(self.spec.actions):
+            raise InputError(
+                f"{self.name} returned {result!r:.100}. It must return the index of an action: one whole number "
+                f"from 0 to {len(self.spec.actions) - 1}."
+            )
+        return int(action)
+
+    def _release(self, episode: Memory) -> None:
+        self._instances.pop(episode, None)
+
+
+def _blame(who: str, error: BaseException) -> InputError:
+    """Say what the user's code raised, and in which of its lines: the first is theirs, the last may be a library's."""
+    calls = traceback.extract_tb(error.__traceback__)
+    files = [call for call in calls if call.filename != __file__ and "importlib" not in call.filename]
+    own = [call for call in files if call.filename == files[0].filename]
+    where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
+    return InputError(f"{who} raised {type(error).__name__}{where}: {error}")
+
+
+def find_function(name: str) -> Callable[..., Any]:
+    """Import `module:function`, looking in the current folder too, or `path/to/file.py:function`."""
+    place, _, attribute = name.rpartition(":")
+    file = Path(place).expanduser().absolute() if place.endswith(".py") else None
+    if file and not file.is_file():
+        raise InputError(f"There is no file {place}. Check the path.")
+    folder, module_name = (file.parent, file.stem) if file else (Path.cwd(), place)
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))  # last, so that no file there stands in for a library
+    try:
+        module = import_module(module_name)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
+            raise InputError(f"There is no module {module_name!r}, installed or in {folder}. Check its name.") from None
+        raise _blame(f"Importing {module_name}", error) from error
+    meant, found = folder / f"{module_name}.py", getattr(module, "__file__", None)
+    if meant.is_file() and not (found and meant.samefile(found)):
+        raise InputError(f"{meant} has the name of another Python module, {found or module_name}. Rename the file.")
+    try:
+        function: Callable[..., Any] = attrgetter(attribute)(module)
+    except AttributeError:
+        offered = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise UnknownNameError(f"function in {module_name} named", attribute, offered) from None
+    if not callable(function):
+        raise InputError(
+            f"{name} is a {type(function).__name__}. Name a function that takes a frame and returns an action."
+        )
+    return function
