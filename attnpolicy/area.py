@@ -1,8 +1,12 @@
-"""OpenCV's resize by area averaging, byte for byte, but several times faster for most grey frames."""
+"""OpenCV's resize by area averaging, byte for byte, but several times faster for most grey frames.
 
-from functools import lru_cache
+OpenCV goes pixel by pixel. Here whole rows are averaged at once, as small matrix products.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
 from math import gcd
-from typing import Any, Literal, cast
+from typing import Any
 
 import cv2
 import numpy as np
@@ -12,53 +16,54 @@ Pixels = NDArray[np.uint8]
 
 CLOSE_CALL = 2**-11  # of a grey level: more than the rounding errors of OpenCV's sums and ours
 CACHED = 2**16  # values to convert to float at once
-
-
-def resize_area(image: Pixels, width: int, height: int) -> Pixels:
-    """Return `cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA)`."""
-    route = _route(image.shape, width, height)
-    if route == "opencv":
-        return cast(Pixels, cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA))
-    means = _average_rows(cv2.transpose(_average_rows(image, height)), width)  # [width, height]
-    low = cv2.convertScaleAbs(means, beta=-CLOSE_CALL)
-    small = cast(Pixels, cv2.transpose(low))
-    if route == "rows and ties" and len(ties := np.flatnonzero(low != cv2.convertScaleAbs(means, beta=CLOSE_CALL))):
-        _settle(image, small, ties % height, ties // height)
-    return small
+ONE_THREAD = 2**18  # multiplications in a product that BLAS does not spread over threads
 
 
 @lru_cache(maxsize=64)
-def _route(shape: tuple[int, ...], width: int, height: int) -> Literal["opencv", "rows", "rows and ties"]:
-    """The quickest way to OpenCV's bytes. Each mean is a whole number over `tile`, which says how often one ties."""
+def resizer(shape: tuple[int, ...], width: int, height: int) -> Callable[[Pixels], Any]:
+    """Return the quickest way to `cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA)` for a shape."""
     rows, columns = shape[:2]
+    opencv = partial(cv2.resize, dsize=(width, height), interpolation=cv2.INTER_AREA)
     shrinks = 2 * height <= rows <= 64 * height and width <= columns <= 64 * width and max(width, height) <= 512
-    if len(shape) > 2 or not shrinks or (rows % height == 0 and columns % width == 0):
-        return "opencv"
-    tile = rows // gcd(rows, height) * columns // gcd(columns, width)
-    if tile % 2 and tile * CLOSE_CALL < 0.3:
-        return "rows"
-    redone = width * height * max(1, 2 * CLOSE_CALL * tile)
-    return "rows and ties" if rows * columns > max(2**17, 4 * redone) else "opencv"
+    if len(shape) > 2 or not shrinks or (rows % height == 0 and columns % width == 0):  # it is quick at whole factors
+        return opencv
+    tile = rows // gcd(rows, height) * columns // gcd(columns, width)  # each mean is a whole number over this
+    ties = tile % 2 == 0 or tile * CLOSE_CALL > 0.3
+    if ties and rows * columns < max(2**17, 4 * width * height * max(1, 2 * CLOSE_CALL * tile)):
+        return opencv  # settling the ties would cost more than the rest saves
+    return _Products(rows, columns, width, height, ties)
 
 
-@lru_cache(maxsize=64)
-def _taps(before: int, after: int, length: int) -> list[tuple[NDArray[np.intp], NDArray[np.float32]]]:
-    """For each piece of the work: the old rows under each new row, [n, k], and their shares of it, [n, 1, k]."""
+def _shares(before: int, after: int, old: NDArray[np.intp]) -> NDArray[np.float32]:
+    """Each of the `old` rows' share in each of the `after` new ones, [after, k]."""
     top = np.arange(after)[:, None] * before  # in units of 1 / after
-    rows = top // after + np.arange(-(-before // after) + 1)
-    overlap = (np.minimum((rows + 1) * after, top + before) - np.maximum(rows * after, top)).clip(0)
-    used = overlap.any(axis=0)
-    rows, shares = rows[:, used].clip(max=before - 1), (overlap[:, None, used] / before).astype(np.float32)
-    step = max(1, CACHED // (rows.shape[1] * length))
-    return [(rows[at : at + step].copy(), shares[at : at + step].copy()) for at in range(0, after, step)]
+    overlap = np.minimum((old + 1) * after, top + before) - np.maximum(old * after, top)
+    return np.asarray(overlap.clip(0) / before, np.float32)
 
 
-def _average_rows(image: NDArray[Any], count: int) -> NDArray[np.float32]:
-    """Whole rows at a time, which vectorises. OpenCV goes pixel by pixel."""
-    image = np.ascontiguousarray(image)
-    taps = _taps(len(image), count, image.shape[1])
-    pieces = [shares @ image.take(rows, 0).astype(np.float32, copy=False) for rows, shares in taps]
-    return (pieces[0] if len(pieces) == 1 else np.concatenate(pieces))[:, 0]
+class _Products:
+    def __init__(self, rows: int, columns: int, width: int, height: int, ties: bool) -> None:
+        self._shape, self._ties = (height, width), ties
+        under = np.arange(height)[:, None] * rows // height + np.arange(-(-rows // height) + 1)
+        under = under[:, _shares(rows, height, under).any(axis=0)]
+        shares, under = _shares(rows, height, under)[:, None], under.clip(max=rows - 1)
+        step = max(1, CACHED // (under.shape[1] * columns))
+        self._down = [(under[at : at + step], shares[at : at + step].copy()) for at in range(0, height, step)]
+        # Across, the weights repeat, so one small matrix serves every block of columns.
+        repeats = gcd(columns, width)
+        blocks = max(count for count in range(1, max(1, width // 8) + 1) if repeats % count == 0)
+        self._across = _shares(columns // blocks, width // blocks, np.arange(columns // blocks)).T.copy()
+        self._blocks = (1 if height * blocks * self._across.size <= ONE_THREAD else height, -1, columns // blocks)
+
+    def __call__(self, image: Pixels) -> Any:
+        image = np.ascontiguousarray(image)
+        pieces = [shares @ image.take(under, 0).astype(np.float32) for under, shares in self._down]
+        lines = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        means = (lines.reshape(self._blocks) @ self._across).reshape(self._shape)
+        small: Any = cv2.convertScaleAbs(means, None, 1, -CLOSE_CALL)
+        if self._ties and len(ties := np.flatnonzero(small != cv2.convertScaleAbs(means, None, 1, CLOSE_CALL))):
+            _settle(image, small, *np.divmod(ties, self._shape[1]))
+        return small
 
 
 def _settle(image: Pixels, small: Pixels, rows: NDArray[np.intp], columns: NDArray[np.intp]) -> None:

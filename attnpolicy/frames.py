@@ -1,5 +1,6 @@
 """The one frame pipeline. Training, serving and testing all reach the network through it."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Literal, NamedTuple, cast, get_args
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnpolicy.area import Pixels as Pixels
-from attnpolicy.area import resize_area
+from attnpolicy.area import resizer
 from attnpolicy.errors import InputError, UnknownNameError
 from attnpolicy.images import decode
 from attnpolicy.spec import FrameSpec
@@ -111,16 +112,29 @@ def _centred(aspect: tuple[int, int], within: tuple[int, int]) -> Box:
 
 def prepare(spec: FrameSpec, frame: Pixels, encoding: Encoding = "rgb") -> Pixels:  # -> [channels, h, w]
     """Turn one raw frame into the size and colour that the network takes."""
-    source, target = placement(spec, *require_frame(frame, encoding).shape[:2])
-    conversion = LAYOUTS[encoding].to_grey if spec.colour == "grey" else LAYOUTS[encoding].to_rgb
-    image = frame[source] if conversion is None else cast(Pixels, cv2.cvtColor(frame[source], conversion))
-    small = resize_area(image if spec.colour == "rgb" else image.reshape(image.shape[:2]), *target.size)
-    planes = small[None] if small.ndim == 2 else small.transpose(2, 0, 1)
-    if spec.resize != "pad":
-        return planes
-    padded = np.zeros(spec.frame_shape, np.uint8)
-    padded[:, target.rows, target.columns] = planes
-    return padded
+    return _preparer(spec, require_frame(frame, encoding).shape, encoding)(frame)
+
+
+@lru_cache(maxsize=64)
+def _preparer(spec: FrameSpec, shape: tuple[int, ...], encoding: Encoding) -> Callable[[Pixels], Pixels]:
+    """All that is the same for every frame of a camera is worked out once."""
+    source, target = placement(spec, *shape[:2])
+    grey, cut, padded = spec.colour == "grey", spec.resize == "crop", spec.resize == "pad"
+    conversion = LAYOUTS[encoding].to_grey if grey else LAYOUTS[encoding].to_rgb
+    seen = source.size[::-1] + (() if grey else (3,))
+    resize = resizer(seen, *target.size)
+
+    def run(frame: Pixels) -> Pixels:
+        image = frame[source] if cut else frame
+        small = resize(image.reshape(seen) if conversion is None else cast(Pixels, cv2.cvtColor(image, conversion)))
+        planes: Pixels = small[None] if grey else small.transpose(2, 0, 1)
+        if not padded:
+            return planes
+        whole = np.zeros(spec.frame_shape, np.uint8)
+        whole[:, target.rows, target.columns] = planes
+        return whole
+
+    return run
 
 
 def push(spec: FrameSpec, stack: Pixels | None, prepared: Pixels) -> Pixels:  # [stack * channels, h, w]

@@ -20,7 +20,8 @@ def answer(model: Model, queries: Sequence[Query]) -> list[Answer]:
     if model.spec.state_size:
         blank = np.zeros(model.spec.state_size, np.float32)
         carried = Carried(np.array([blank if s is None else s for s in states]), np.array(rewards, np.float32))
-    values, maps, after = model.run(np.array(observations), any(kinds), carried)
+    batch = np.array(observations) if len(queries) > 1 else observations[0][None]
+    values, maps, after = model.run(batch, any(kinds), carried)
     seconds = time.monotonic() - began
     return [
         Answer(

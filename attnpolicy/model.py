@@ -1,6 +1,7 @@
 """A policy file on ONNX Runtime: arrays in, arrays out, no state."""
 
 import hashlib
+import math
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -81,6 +82,6 @@ class OnnxModel:
                 for at in range(0, len(observations), MAX_BATCH)
             ]
             outputs = [np.concatenate(parts) for parts in zip(*pieces, strict=True)]
-        if np.isnan(outputs[0]).any():
+        if math.isnan(outputs[0].max()):
             raise InputError("The policy's values are NaN, so it has no action. Its training may have diverged.")
         return Outputs(outputs[0], outputs[1] if attention else None, outputs[-1] if carried else None)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from attnpolicy.errors import InputError, UnknownNameError
 from attnpolicy.frames import Pixels, align, prepare, push
 from attnpolicy.images import decode
+from attnpolicy.inference_messages import SERVICE, oip
 from attnpolicy.spec import PolicySpec
 from attnpolicy.turn import Answer, Query, Saliency, require_reward
 
@@ -21,7 +22,7 @@ from .episodes import Capacity, Episodes, Held
 from .models import Models, ServedModel, Version
 from .refusals import MISTAKES, Code, Context, Refusal, Refusals
 from .service import LARGE
-from .tensors import SERVICE, add_output, oip, parameter, read_inputs
+from .tensors import add_output, parameter, read_inputs
 
 MAX_ID = 1024  # characters of a sequence's name
 

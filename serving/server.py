@@ -11,10 +11,10 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+from attnpolicy import inference_messages
 from attnpolicy._rpc import policy_pb2
 from attnpolicy.wire import KEEPALIVE, SERVICE
 
-from . import tensors
 from .config import Config
 from .episodes import Capacity
 from .inference import InferenceService
@@ -38,7 +38,7 @@ OPTIONS = [
 ]
 
 for _module in (policy_pb2, health_pb2, reflection_pb2):  # reflection describes one pool
-    tensors.POOL.AddSerializedFile(_module.DESCRIPTOR.serialized_pb)
+    inference_messages.POOL.AddSerializedFile(_module.DESCRIPTOR.serialized_pb)
 
 
 @asynccontextmanager
@@ -57,11 +57,13 @@ async def listening(
             ("grpc.max_receive_message_length", config.limits.message_mb * 2**20),
         ],
     )
-    checks, services = health.aio.HealthServicer(), [SERVICE, tensors.SERVICE.full_name]
+    checks, services = health.aio.HealthServicer(), [SERVICE, inference_messages.SERVICE.full_name]
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     for name in services:
         await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
-    reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server, tensors.POOL)
+    reflection.enable_server_reflection(
+        [*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server, inference_messages.POOL
+    )
     address = f"{config.host}:{config.port}"
     try:
         port = (

@@ -1,25 +1,12 @@
-"""The Open Inference Protocol's messages, and its tensors as arrays."""
+"""The Open Inference Protocol's tensors, as arrays."""
 
 import math
-from importlib.resources import files
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from numpy.typing import NDArray
 
 from attnpolicy.errors import InputError
-
-# A pool of our own: in protobuf's default one, these names would clash with tritonclient's and KServe's.
-POOL = descriptor_pool.DescriptorPool()
-_STORED = descriptor_pb2.FileDescriptorSet.FromString((files("attnpolicy._rpc") / "inference.binpb").read_bytes())
-_FILE = POOL.AddSerializedFile(_STORED.file[0].SerializeToString())
-
-SERVICE = _FILE.services_by_name["GRPCInferenceService"]
-oip: Any = SimpleNamespace(
-    **{name: message_factory.GetMessageClass(kind) for name, kind in _FILE.message_types_by_name.items()}
-)
 
 TYPES = {"UINT8": ("u1", "uint_contents"), "FP32": ("<f4", "fp32_contents"), "INT64": ("<i8", "int64_contents")}
 INPUTS = {"frame": ("UINT8", "BYTES"), "observation": ("UINT8",), "reward": ("FP32",)}

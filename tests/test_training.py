@@ -98,7 +98,7 @@ def test_the_policy_file_is_one_plain_graph_that_matches_pytorch(run, tmp_path, 
     load_weights(network, "average", runs.read_checkpoint(run)[1])
     for batch in (1, 3, 8):
         stacks = np.random.default_rng(batch).integers(256, size=(batch, 4, 16, 24), dtype=np.uint8)
-        for got, want in zip(policy.model.run(stacks, attention=True), network(torch.from_numpy(stacks)), strict=True):
+        for got, want in zip(policy.model.run(stacks, True)[:2], network(torch.from_numpy(stacks)), strict=True):
             assert got == pytest.approx(want.detach().numpy(), abs=1e-4)
     assert len({policy.episode().act(noise(0)).values.tobytes() for _ in range(20)}) == 1
 
@@ -112,14 +112,13 @@ def test_colour_without_attention_exports_too(tmp_path):
 
 
 def test_an_export_that_disagrees_is_not_written(tmp_path):
-    class TwoFaced(torch.nn.Module):
-        def forward(self, stacks):
-            return stacks[:, :2, 0, 0] / 255 + 0.001 * torch.onnx.is_in_onnx_export(), None
-
     (tmp_path / "p.onnx").write_text("the old file")
-    spec = PolicySpec(frames=FrameSpec(height=4, width=4), actions=("a", "b"))
+    frames = FrameSpec(height=16, width=16)
+    network = QNetwork(frames, NetworkSettings(front_end="none"), actions=2)
+    network.register_forward_hook(lambda _, __, outputs: (outputs[0] + 0.001, None))  # which no graph will have
+    spec, samples = PolicySpec(frames=frames, actions=("a", "b")), torch.ones((8, 4, 16, 16), dtype=torch.uint8)
     with pytest.raises(ExportError, match=r"differ from PyTorch's by 0\.001"):
-        export_network(TwoFaced(), spec, torch.ones((8, 4, 4, 4), dtype=torch.uint8), tmp_path / "p.onnx")
+        export_network(network, spec, samples, tmp_path / "p.onnx")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("p.onnx", "the old file")]
 
 

@@ -78,14 +78,40 @@ def train(
 
 
 def export(
-    run: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, finished or not.")],
+    source: Annotated[str, typer.Argument(metavar="DIR", help="A run folder; with --int8, also a policy.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The policy file to write.")],
+    int8: Annotated[bool, typer.Option("--int8", help="Use 8-bit arithmetic, if it plays the same.")] = False,
+    episodes: Annotated[int, typer.Option(help="Games that the check of --int8 plays in each form.")] = 25,
+    env: Annotated[str | None, typer.Option(help="Where it plays them.", show_default="the policy's own")] = None,
 ) -> None:
     """Write a run's latest checkpoint as one ONNX policy file."""
-    _require_extra()
+    from attnpolicy.agents import find
     from attnpolicy.terminal import say
 
+    if int8 and not Path(source).is_dir():
+        _tune(find(source), output, episodes, env)
+        return
+    _require_extra()
     from .export import export_run
 
-    difference = export_run(run, output)
+    difference = export_run(Path(source), output)
     say(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB), within {difference:.0e} of PyTorch on real frames")
+    if int8:
+        try:
+            _tune(output, output, episodes, env)
+        except InputError as error:
+            say(f"{error} The file stays in full precision.")
+
+
+def _tune(source: Path, output: Path, episodes: int, env: str | None) -> None:
+    from attnpolicy.envs import choose
+    from attnpolicy.model import OnnxModel
+    from attnpolicy.terminal import GamesBar, say
+    from attnpolicy.tuning import write_int8
+
+    with GamesBar("Checking int8", 3 * episodes) as bar:
+        check = write_int8(source, output, choose(OnnxModel(source).spec, env), episodes, bar.watch)
+    say(
+        f"Wrote {output} in int8 ({output.stat().st_size / 1e6:.1f} MB). It takes the same action on "
+        f"{check.agreement:.0%} of frames, and keeps {check.retention:.0%} of the score."
+    )

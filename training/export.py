@@ -14,6 +14,7 @@ from attnpolicy.files import replacing
 from attnpolicy.model import OnnxModel
 from attnpolicy.spec import METADATA_KEY, PolicySpec
 
+from .folding import Folded
 from .networks import QNetwork
 from .qlearner import load_weights
 from .runs import CHECKPOINT, PLAN, read_checkpoint, read_plan
@@ -23,17 +24,6 @@ TOLERANCE = 1e-4  # times the largest output, where that is above 1
 
 class ExportError(AttnPolicyError):
     """The exported graph does not compute what the network does."""
-
-
-class _Outputs(nn.Module):
-    """The network with only the outputs that it has."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, observation: Tensor) -> tuple[Tensor, ...]:
-        return tuple(output for output in self.network(observation) if output is not None)
 
 
 def export_run(folder: Path, path: Path) -> float:
@@ -47,12 +37,11 @@ def export_run(folder: Path, path: Path) -> float:
     return export_network(network, progress.spec, tensors["samples"], path)
 
 
-def export_network(network: nn.Module, spec: PolicySpec, samples: Tensor, path: Path) -> float:
+def export_network(network: QNetwork, spec: PolicySpec, samples: Tensor, path: Path) -> float:
     """Write a policy file, unless it disagrees with `network` on `samples`, which are real stacks."""
-    module = _Outputs(network).eval()
     with replacing(path) as scratch:
-        scratch.write_bytes(_convert(module, spec).SerializeToString())
-        return _compare(module, OnnxModel(scratch), samples)
+        scratch.write_bytes(_convert(Folded(network).eval(), spec).SerializeToString())
+        return _compare(network.eval(), OnnxModel(scratch), samples)
 
 
 def _convert(module: nn.Module, spec: PolicySpec) -> onnx.ModelProto:
@@ -80,7 +69,7 @@ def _compare(module: nn.Module, model: OnnxModel, samples: Tensor) -> float:
     worst = 0.0
     for batch in (samples[:1], samples[:3], samples[:8], samples):
         with torch.no_grad():
-            expected = [output.numpy() for output in module(batch)]
+            expected = [output.numpy() for output in module(batch) if output is not None]
         for name, want, got in zip(
             ("values", "maps"), expected, model.run(batch.numpy(), model.spec.attention), strict=False
         ):

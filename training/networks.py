@@ -36,12 +36,9 @@ class MotionPatches(nn.Module):
         rows, columns = height // PATCH, width // PATCH
         flat = observations.float().reshape(-1, self.frames.stack, self.frames.channels * height * width)
         mixed = self.mix @ F.layer_norm(flat, flat.shape[-1:], eps=1.0)
-        # A patch's row of four floats moves four times faster as one 16-byte number. ONNX has no such view.
-        packed = not torch.compiler.is_exporting()
-        lines = mixed.view(torch.complex128) if packed else mixed
-        lines = lines.reshape(-1, planes, rows, PATCH, columns, 1 if packed else PATCH).permute(0, 2, 4, 1, 3, 5)
-        patches = lines.flatten(3).contiguous()
-        return (patches.view(torch.float32) if packed else patches).permute(0, 3, 1, 2)  # channels last in memory
+        # A patch's row of four floats moves four times faster as one 16-byte number.
+        lines = mixed.view(torch.complex128).reshape(-1, planes, rows, PATCH, columns).permute(0, 2, 4, 1, 3)
+        return lines.flatten(3).contiguous().view(torch.float32).permute(0, 3, 1, 2)  # channels last in memory
 
 
 class Encoder(nn.Module):

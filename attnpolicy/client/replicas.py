@@ -20,6 +20,7 @@ OPTIONS = [
     ("grpc.service_config_disable_resolution", 1),
     ("grpc.use_local_subchannel_pool", 1),  # a new client must not inherit another's failed connection
     ("grpc.enable_retries", 0),
+    ("grpc.enable_channelz", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.min_reconnect_backoff_ms", 5000),  # despite its name, how long one attempt to connect may take

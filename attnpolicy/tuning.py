@@ -1,0 +1,104 @@
+"""8-bit arithmetic for the CPU, chosen only where the policy is shown to play the same."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+
+from attnpolicy.envs import open_worlds
+from attnpolicy.errors import InputError
+from attnpolicy.files import replacing
+from attnpolicy.frames import Pixels
+from attnpolicy.local import LocalPolicy, load
+from attnpolicy.model import OnnxModel
+from attnpolicy.robustness.statistics import judge
+from attnpolicy.rollout import WORLDS, Game, Step, rollout, seed_range
+from attnpolicy.spec import METADATA_KEY, EnvSpec, Int8Check
+
+LEAST_WEIGHTS = 8000  # a smaller layer gains less than its conversions cost
+SAMPLES = 2048  # stacks: half set the ranges, and half measure agreement
+LEAST_AGREEMENT = 0.9
+LEAST_RETENTION = 0.9
+
+
+def write_int8(source: Path, path: Path, env: EnvSpec, episodes: int, watch: Callable[[list[Step]], None]) -> Int8Check:
+    """Write `source` with its large layers in int8, or raise if that changes its play. It plays `3 * episodes` games."""
+    original, seeds = load(source), seed_range(0, episodes)
+    if original.spec.int8 or original.spec.state_size:
+        raise InputError(f"{source} is {'int8 already' if original.spec.int8 else 'recurrent'}, so it stays as it is.")
+    rng, kept, seen = np.random.default_rng(0), list[Pixels](), 0
+
+    def play(policy: LocalPolicy, epsilon: float = 0) -> list[float]:
+        nonlocal seen
+        scores = {}
+        for steps in rollout(policy, worlds, [Game(seed, epsilon=epsilon) for seed in seeds]):
+            watch(steps)
+            scores |= {step.game.seed: step.score for step in steps if step.last}
+            for step in steps if policy is original else ():  # an even sample of all that it sees
+                seen += 1
+                if (at := len(kept) if len(kept) < SAMPLES else rng.integers(seen)) < SAMPLES:
+                    kept[at : at + 1] = [step.observation]
+        return [scores[seed] for seed in seeds]
+
+    with open_worlds(env, min(WORLDS, episodes)) as worlds, replacing(path) as scratch:
+        clean, random = play(original), play(original, epsilon=1)
+        ranges, checks = np.array_split(rng.permutation(np.array(kept)), 2)
+        model = _quantised(source, ranges)
+        scratch.write_bytes(model.SerializeToString())
+        tuned = LocalPolicy(original.name, OnnxModel(scratch))
+        before, after = (policy.model.run(checks).values.argmax(axis=1) for policy in (original, tuned))
+        if (agreement := float(np.mean(before == after))) < LEAST_AGREEMENT:
+            raise InputError(f"In int8 the policy takes the same action on only {agreement:.0%} of its frames.")
+        found = judge(play(tuned), clean, random, LEAST_RETENTION)
+        if found.verdict != "pass":
+            raise InputError(f"In int8 the policy is not shown to play as well. {found.reason}")
+        check = Int8Check.model_validate(
+            {"agreement": agreement, "retention": found.retention, "interval": found.interval, "episodes": episodes}
+        )
+        onnx.helper.set_model_props(model, {METADATA_KEY: original.spec.changed(int8=check).model_dump_json()})
+        scratch.write_bytes(model.SerializeToString())
+    return check
+
+
+def _quantised(source: Path, stacks: Pixels) -> onnx.ModelProto:
+    """Ranges are fixed here, so that an answer never depends on what shares its batch."""
+    from onnxruntime import quantization  # only now: attnpolicy.model has turned ONNX Runtime's telemetry off
+
+    model = onnx.load_from_string(source.read_bytes())
+    sizes = {weight.name: np.prod(weight.dims) for weight in model.graph.initializer}
+    large = [
+        node
+        for node in model.graph.node
+        if node.op_type in ("Conv", "Gemm", "MatMul") and sizes.get(node.input[1], 0) >= LEAST_WEIGHTS
+    ]
+    if not large:
+        raise InputError(f"{source} has no layer that is large enough to gain from int8.")
+    large += [node for node in model.graph.node if node.op_type == "Relu" and _follows(node, large)]  # these fold in
+    for number, node in enumerate(model.graph.node):
+        node.name = f"node{number}"
+    batches = ({"observation": stacks[at : at + 64]} for at in range(0, len(stacks), 64))
+    logging.disable(logging.WARNING)  # its advice is about other kinds of model
+    try:
+        with TemporaryDirectory() as folder:
+            quantization.quantize_static(
+                model,
+                Path(folder) / "int8.onnx",
+                SimpleNamespace(get_next=lambda: next(batches, None)),
+                quant_format=quantization.QuantFormat.QOperator,
+                nodes_to_quantize=[node.name for node in large],
+                per_channel=True,
+                reduce_range=True,  # full weights overflow on processors without VNNI, which would then play otherwise
+                activation_type=quantization.QuantType.QUInt8,
+                calibration_providers=["CPUExecutionProvider"],
+            )
+            return onnx.load(Path(folder) / "int8.onnx")
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _follows(node: onnx.NodeProto, layers: list[onnx.NodeProto]) -> bool:
+    return any(node.input[0] in layer.output for layer in layers)

@@ -1,0 +1,47 @@
+"""A trained `QNetwork`, rearranged for ONNX Runtime. It computes the same function in half the time."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .networks import QNetwork
+from .recipes import PATCH
+
+
+class Folded(nn.Module):
+    """Frame differences, patches and both layers that read them become one strided convolution, with no transposes."""
+
+    def __init__(self, network: QNetwork) -> None:
+        super().__init__()
+        frames, encoder, mask = network.patches.frames, network.encoder, network.front_end
+        self.frames, self.convolutions, self.floor = frames, encoder.convolutions, mask and mask.floor
+        readers = [encoder.embed, *([mask.detect] if mask else [])]
+        self.widths = [reader.out_channels for reader in readers]
+        with torch.no_grad():
+            by_frame = torch.cat([reader.weight for reader in readers]).reshape(sum(self.widths), frames.stack, -1)
+            self.first = nn.Parameter((network.patches.mix.T @ by_frame).reshape(len(by_frame), -1, PATCH, PATCH))
+            biases = [torch.zeros(r.out_channels) if r.bias is None else r.bias for r in readers]
+            self.first_bias, self.bias = nn.Parameter(torch.cat(biases)), encoder.bias
+            if mask:  # a convolution with one output is padded to eight, so weigh each channel alone and then add up
+                self.weigh, self.weigh_bias = nn.Parameter(mask.weigh.weight.transpose(0, 1).clone()), mask.weigh.bias
+                self.add_up = nn.Parameter(torch.ones(1, self.widths[1], 1, 1))
+            weight, self.dense_bias = encoder.dense[0].parameters()
+            channels = len([*encoder.convolutions.parameters()][-1])
+            self.dense = nn.Parameter(weight.reshape(len(weight), -1, channels).mT.flatten(1))  # channels first
+            self.after_dense = encoder.dense[1:]
+            out = network.head.out
+            self.head, self.head_bias = (nn.Parameter(p[:1] + p[1:] - p[1:].mean(0)) for p in (out.weight, out.bias))
+
+    def forward(self, observation: Tensor) -> tuple[Tensor, ...]:  # -> values, and the map if there is one
+        planes, height, width = self.frames.observation_shape
+        by_frame = observation.float().reshape(-1, self.frames.stack, self.frames.channels * height, width)
+        standard = F.instance_norm(by_frame, eps=1.0).reshape(-1, planes, height, width)
+        embedded, maps = F.conv2d(standard, self.first, self.first_bias, stride=PATCH), []
+        if self.floor is not None:
+            embedded, detected = embedded.split(self.widths, dim=1)
+            weighed = F.conv2d(detected.relu(), self.weigh, padding=1, groups=self.widths[1])
+            attention = self.floor + (1 - self.floor) * F.conv2d(weighed, self.add_up, self.weigh_bias).sigmoid()
+            embedded, maps = embedded * attention, [attention.squeeze(1)]
+        grid = self.convolutions(embedded + self.bias)
+        features = self.after_dense(F.linear(grid.reshape(-1, self.dense.shape[1]), self.dense, self.dense_bias))
+        return F.linear(features, self.head, self.head_bias), *maps
