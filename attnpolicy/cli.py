@@ -15,7 +15,8 @@ BAD_INPUT = 2
 REPORT = Path("attnpolicy-report")
 
 PolicyName = Annotated[
-    str, typer.Argument(metavar="POLICY", help="A shipped agent's name, a policy file, or grpc://HOST:PORT/MODEL.")
+    str,
+    typer.Argument(metavar="POLICY", help="A shipped agent, a policy file, grpc://HOST:PORT/MODEL or module:function."),
 ]
 Env = Annotated[str | None, typer.Option(help="A Gymnasium id.", show_default="the policy's own")]
 Seed = Annotated[int, typer.Option(help="The first episode's seed.")]
@@ -23,6 +24,10 @@ MaxSteps = Annotated[int | None, typer.Option(help="Truncate episodes here.", sh
 Sticky = Annotated[
     float | None,
     typer.Option(help="Atari: the chance that an action sticks.", show_default="play: as in training; test: 0.25"),
+]
+Imports = Annotated[
+    list[str] | None,
+    typer.Option("--import", metavar="MODULE", help="Import a module or .py file, whose code the suite or case names."),
 ]
 Out = Annotated[Path, typer.Option(help="The folder for report.html, report.json and junit.xml.")]
 
@@ -48,6 +53,9 @@ def play(
     video: Annotated[
         Path | None, typer.Option(help="Save the first episode, with its map: .webm, .mp4 or .gif.")
     ] = None,
+    record: Annotated[
+        Path | None, typer.Option(help="Save every episode's frames, losslessly, for `test --frames`: .npz.")
+    ] = None,
     episodes: Annotated[int, typer.Option(help="Whole games to play.")] = 1,
     seed: Seed = 0,
     env: Env = None,
@@ -57,25 +65,89 @@ def play(
     """Play whole games and print their scores."""
     from attnpolicy import commands
 
-    commands.play(policy, commands.Setting(env, max_steps, sticky_actions, episodes, seed), video)
+    commands.play(policy, commands.Setting(env, max_steps, sticky_actions, episodes, seed), video, record)
 
 
 def test(
     policy: PolicyName,
-    suite: Annotated[str, typer.Option(help="The conditions to play: paper.")] = "paper",
+    suite: Annotated[
+        str | None,
+        typer.Option(help="paper, camera, timing, transfer, full, or a TOML file.", show_default="paper"),
+    ] = None,
+    perturb: Annotated[
+        list[str] | None,
+        typer.Option(help="A condition: fog@2, gaussian_noise=0.1, tint=1,hue=0.3, fog+shake or module:function."),
+    ] = None,
+    transfer: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="A changed environment: mode=1, sticky_actions=0.5 or any keyword."),
+    ] = None,
+    frames: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Test on a video, a folder of images or an .npz, with no environment."),
+    ] = None,
     out: Out = REPORT,
-    episodes: Annotated[int, typer.Option(help="Whole games for each condition.")] = 25,
-    threshold: Annotated[float, typer.Option(help="The retention that passes, from 0 to 1.")] = 0.9,
+    episodes: Annotated[
+        int | None, typer.Option(help="Whole games for each condition.", show_default="the suite's, or 25")
+    ] = None,
+    threshold: Annotated[
+        float | None,
+        typer.Option(help="The retention or agreement that passes, from 0 to 1.", show_default="the suite's, or 0.9"),
+    ] = None,
+    find_limit: Annotated[
+        bool, typer.Option("--find-limit", help="Search each perturbation for the strength that breaks the policy.")
+    ] = False,
+    cases: Annotated[int, typer.Option(help="How many of the worst failures to shrink and save.")] = 5,
     seed: Seed = 0,
     env: Env = None,
     max_steps: MaxSteps = None,
     sticky_actions: Sticky = None,
+    every: Annotated[int, typer.Option(help="Use one frame in this many of the recording.")] = 1,
+    worlds: Annotated[int, typer.Option(help="Environments to run at once.")] = 16,
+    imports: Imports = None,
+    resume: Annotated[bool, typer.Option(help="Keep the episodes of an interrupted test in --out.")] = True,
 ) -> None:
-    """Test a policy on perturbed frames. Exits 0 if it passes, 1 if it fails and 3 if that is not settled."""
+    """Test a policy under perturbations. Exits 0 if it passes, 1 if it fails and 3 if that is not settled."""
     from attnpolicy import commands
 
-    setting = commands.Setting(env, max_steps, sticky_actions, episodes, seed)
-    raise typer.Exit(STATUS[commands.test(policy, setting, suite, threshold, out)])
+    verdict = commands.test(
+        policy,
+        suite,
+        out,
+        transfer or [],
+        perturb=perturb or [],
+        frames=frames,
+        episodes=episodes,
+        threshold=threshold,
+        find_limit=find_limit,
+        cases=cases,
+        seed=seed,
+        env=env,
+        max_steps=max_steps,
+        sticky_actions=sticky_actions,
+        every=every,
+        worlds=worlds,
+        imports=imports or [],
+        resume=resume,
+    )
+    raise typer.Exit(STATUS[verdict])
+
+
+def replay(
+    case: Annotated[Path, typer.Argument(metavar="CASE", help="A file from the folder cases of a report.")],
+    policy: Annotated[str | None, typer.Option(help="The policy to try.", show_default="the case's file")] = None,
+    video: Annotated[
+        Path | None, typer.Option(help="Save clean and perturbed play side by side: .webm, .mp4 or .gif.")
+    ] = None,
+    frames: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Where the case's recording is, if it has moved.")
+    ] = None,
+    imports: Imports = None,
+) -> None:
+    """Make a saved failure happen again. Exits 1 if it still fails, and 0 if it no longer does."""
+    from attnpolicy import commands
+
+    raise typer.Exit(STATUS[commands.replay(case, policy, frames, imports or [], video)])
 
 
 def _show_version(asked: bool) -> None:
@@ -95,7 +167,7 @@ def _root(
 def main() -> None:
     """Run a command. Errors that the user can mend end in one message and exit status 2."""
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, callback=_root)
-    own = {command.__name__: command for command in (demo, inspect, play, test)}
+    own = {command.__name__: command for command in (demo, inspect, play, test, replay)}
     for command in own.values():
         app.command()(command)
     others = entry_points(group="attnpolicy.commands")
@@ -110,4 +182,7 @@ def main() -> None:
         from attnpolicy.terminal import printable
 
         print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
+    except Exception:  # such as an environment's own: Python's status, 1, would say that the policy failed
+        sys.excepthook(*sys.exc_info())
         sys.exit(BAD_INPUT)

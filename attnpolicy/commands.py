@@ -1,54 +1,32 @@
-"""What `demo`, `inspect`, `play` and `test` do."""
+"""What `demo`, `inspect`, `play`, `test` and `replay` do."""
 
 import shlex
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from statistics import fmean
-from tempfile import TemporaryFile
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
-from rich.box import SIMPLE_HEAD
-from rich.table import Column, Table
-from rich.text import Text
-
-import attnpolicy
 from attnpolicy.envs import choose, open_worlds
 from attnpolicy.errors import ServerError
 from attnpolicy.frames import Pixels
 from attnpolicy.pictures import fit, overlay, require_video_name, write_video
-from attnpolicy.policy import Policy
+from attnpolicy.recordings import write_recording
 from attnpolicy.rollout import WORLDS, Game, rollout, seed_range
-from attnpolicy.terminal import GamesBar, console, say
-
-if TYPE_CHECKING:
-    from attnpolicy.robustness.report import Report
-
-COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
+from attnpolicy.sources import open_policy
+from attnpolicy.terminal import GamesBar, say
 
 
 class Setting(NamedTuple):
-    """Where and how much to play, as the options of `play` and `test` say it."""
+    """Where and how much to play, as the options of `play` say it."""
 
     env: str | None = None
     max_steps: int | None = None
     sticky_actions: float | None = None
     episodes: int = 1
     seed: int = 0
-
-    def options(self) -> list[str]:
-        given = {name: value for name, value in self._asdict().items() if value is not None}
-        return [word for name, value in given.items() for word in (f"--{name.replace('_', '-')}", str(value))]
-
-
-def open_policy(name: str) -> Policy:
-    if not name.startswith(("grpc://", "grpcs://")):
-        return attnpolicy.load(name)
-    policy = attnpolicy.connect(name)
-    policy.pin()  # a reload must not mix two versions' games into one result
-    return policy
 
 
 def inspect(name: str, as_json: bool) -> None:
@@ -76,7 +54,7 @@ def inspect(name: str, as_json: bool) -> None:
         say(f"{label:<13}{text}")
 
 
-def play(name: str, setting: Setting, video: Path | None) -> None:
+def play(name: str, setting: Setting, video: Path | None, record: Path | None) -> None:
     games = [Game(seed) for seed in seed_range(setting.seed, setting.episodes)]
     if video:
         require_video_name(video)
@@ -87,6 +65,8 @@ def play(name: str, setting: Setting, video: Path | None) -> None:
         for steps in rollout(policy, worlds, games):
             bar.watch(steps)
             for step in steps:
+                if recorder:
+                    recorder.add(step.frame, start=step.index == 0, action=step.action, reward=step.reward)
                 if video and step.game is games[0]:
                     frame = fit(step.frame, 210 if video.suffix.lower() == ".gif" else 420)
                     yield frame if step.decision.saliency is None else overlay(frame, step.decision.saliency)
@@ -95,10 +75,15 @@ def play(name: str, setting: Setting, video: Path | None) -> None:
                     cut = ", truncated" if step.truncated else ""
                     say(f"Seed {step.game.seed}: {step.score:+g} in {step.index:,} steps{cut}")
 
-    with open_policy(name) as policy:
+    with open_policy(name, setting.env) as policy:
         env = choose(policy.spec, setting.env, setting.max_steps, sticky_actions=setting.sticky_actions)
         games[0].saliency = "attention" if video and policy.spec.attention else None
-        with open_worlds(env, min(WORLDS, len(games))) as worlds, GamesBar("Playing", len(games)) as bar:
+        width = 1 if record else min(WORLDS, len(games))  # a recording holds its games one after another
+        with (
+            open_worlds(env, width) as worlds,
+            write_recording(record, worlds[0].rate) if record else nullcontext() as recorder,
+            GamesBar("Playing", len(games)) as bar,
+        ):
             say(f"Playing {policy.name} in {env.summary}")
             if video:
                 write_video(video, first_game(), worlds[0].rate)
@@ -107,55 +92,49 @@ def play(name: str, setting: Setting, video: Path | None) -> None:
     say(f"Mean score {fmean(scores):+.2f} over {len(scores)} episode{'s' * (len(scores) > 1)}", "bold")
     if video:
         say(f"Video: {video}")
+    if record:
+        say(f"Recording: {record}")
 
 
-def test(name: str, setting: Setting, suite_name: str, threshold: float, out: Path, rerun_as: str | None = None) -> str:
-    """Test, print the table, write the report, and return the verdict."""
-    from attnpolicy.robustness.harness import env_to_test, run_suite
-    from attnpolicy.robustness.suites import find_suite
+def test(name: str, suite: str | None, out: Path, transfer: list[str], **options: Any) -> str:
+    """Test, print the table, write the report, and return the verdict. `options` are those of `run_suite`."""
+    from attnpolicy.robustness import journal
+    from attnpolicy.robustness.harness import run_suite
+    from attnpolicy.robustness.printing import print_report
+    from attnpolicy.robustness.suite_files import parse_change
 
-    suite = find_suite(suite_name)
-    with open_policy(name) as policy:
-        env = env_to_test(policy.spec, setting.env, setting.max_steps, setting.sticky_actions)
-        out.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=out).close()  # a folder that cannot be written should not cost a whole run
-        say(f"Testing {policy.name} in {env.summary}: suite {suite.name}, {setting.episodes} episodes a condition")
-        with GamesBar("Testing", (len(suite.conditions) + 2) * setting.episodes) as bar:  # with clean and random play
-            report = run_suite(
-                policy,
-                suite,
-                env=env,
-                episodes=setting.episodes,
-                seed=setting.seed,
-                threshold=threshold,
-                watch=bar.watch,
-            )
-    words = ["attnpolicy", "test", rerun_as or name, "--suite", suite_name, "--threshold", str(threshold)]
-    page = report.changed(command=shlex.join(words + setting.options())).write(out)
-    _print_report(report)
-    say(f"Report: {page.resolve()}")
+    options["perturb"] = [*options.get("perturb", ()), *map(parse_change, transfer)]
+    options.setdefault("command", shlex.join(["attnpolicy", *sys.argv[1:]]))
+    try:
+        report = run_suite(name, suite, out=out, quiet=False, **options)
+    except KeyboardInterrupt:
+        if (out / journal.NAME).exists():
+            say(f"Interrupted. Finished episodes are kept in {out}, and the same command goes on from there.")
+        raise
+    print_report(report, out)
     return report.verdict
 
 
-def _print_report(report: "Report") -> None:
-    figures = (Column(title, justify="right") for title in ("Mean return", "Retention", "95% interval"))
-    table = Table("Condition", "Verdict", *figures, box=SIMPLE_HEAD)
-    for index, condition in enumerate(report.conditions):
-        table.add_row(
-            condition.name,
-            Text(condition.verdict, COLOURS[condition.verdict]),
-            f"{condition.mean:+.1f}",
-            "-" if condition.retention is None else f"{condition.retention:.0%}",
-            "{:.0%} to {:.0%}".format(*condition.interval) if index and condition.interval else "-",
-        )
-    table.add_row("random play", "", f"{fmean(report.random_returns):+.1f}", style="dim")
-    console.print(table)
-    for condition in report.conditions:
-        if condition.verdict != "pass":
-            say(f"{condition.name}: {condition.reason}")
-        if cut := sum(condition.truncated):
-            say(f"{condition.name}: {cut} of {len(condition.truncated)} episodes were truncated before their end.")
-    say(f"Verdict: {report.verdict}, at a threshold of {report.threshold:.0%}", f"bold {COLOURS[report.verdict]}")
+def replay(path: Path, name: str | None, frames: str | None, imports: list[str], video: Path | None) -> str:
+    """Play a case again, and return the verdict."""
+    from attnpolicy.robustness.replay import replay
+
+    if video:
+        require_video_name(video)
+    replayed = replay(path, name, frames=frames, imports=imports)
+    case, showing = replayed.case, replayed.showing
+    say(f"{case.condition}: {showing.summary}")
+    if not replayed.exact:
+        cause = "Something besides the policy has changed" if replayed.same_policy else "This is another policy version"
+        say(f"{cause}. The case recorded: {case.summary}")
+    if video:
+        write_video(video, iter(showing.clip), showing.rate)
+        say(f"Video: {video}")
+    if not replayed.fails:
+        say("It no longer fails.", "bold green")
+        return "pass"
+    say("The failure is reproduced exactly." if replayed.exact else "It still fails, in another way.", "bold red")
+    return "fail"
 
 
 @contextmanager
@@ -176,4 +155,5 @@ def demo(out: Path) -> None:
     with served("pong") as address:
         say(f"Serving the attention agent pong at {address}. Every move below is asked for over gRPC.")
         say("Five games a condition keep this short, but may not settle a verdict: `attnpolicy test pong` plays 25.")
-        test(address, Setting(episodes=5), "paper", 0.8, out, rerun_as="pong")
+        command = "attnpolicy test pong --suite paper --threshold 0.8 --episodes 5"
+        test(address, "paper", out, [], episodes=5, threshold=0.8, cases=0, command=command)

@@ -17,7 +17,7 @@ from ale_py import roms
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.spaces import Box, Discrete
 
-from attnpolicy.errors import InputError
+from attnpolicy.errors import InputError, UnknownNameError
 from attnpolicy.frames import Pixels
 from attnpolicy.spec import AtariSpec, EnvSpec, PolicySpec
 
@@ -61,7 +61,7 @@ class AtariWorld(World):
     """An emulator on a thread of its own. A frame is the maximum of the last two screens of the skip."""
 
     def __init__(self, spec: EnvSpec, atari: AtariSpec, game: str) -> None:
-        height, width = _screen_size(game)
+        height, width = cartridge(spec.id).screen
         self._env = AtariVectorEnv(
             game,
             num_envs=1,
@@ -107,14 +107,69 @@ class AtariWorld(World):
         self._resets.shutdown()
 
 
-@cache
-def _screen_size(game: str) -> tuple[int, int]:
-    """Most games are 210 by 160, but not all."""
+class Cartridge(NamedTuple):
+    """What an Atari game offers. The first mode and difficulty are the usual ones."""
+
+    screen: tuple[int, ...]  # most are 210 by 160, but not all
+    settings: dict[str, list[int]]  # the values of `mode` and `difficulty`
+
+
+def _emulator(game: str) -> ale_py.ALEInterface:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     emulator = ale_py.ALEInterface()
     emulator.loadROM(str(roms.get_rom_path(game)))
-    height, width = emulator.getScreenDims()
-    return height, width
+    return emulator
+
+
+@cache
+def cartridge(env_id: str) -> Cartridge:
+    emulator = _emulator(_game(env_id))
+    settings = {"mode": emulator.getAvailableModes(), "difficulty": emulator.getAvailableDifficulties()}
+    return Cartridge(emulator.getScreenDims(), settings)
+
+
+class VariantWorld(World):
+    """`AtariWorld` in another mode or difficulty, which only ALE's plain interface has. It steps in the caller."""
+
+    def __init__(self, spec: EnvSpec, atari: AtariSpec, game: str) -> None:
+        offered = cartridge(spec.id).settings
+        for name, value in spec.options.items():
+            if name not in offered:
+                raise UnknownNameError("Atari option", name, offered)
+            if type(value) is not int or value not in offered[name]:
+                raise InputError(f"{spec.id} has no {name} {value!r:.50}. Choose from: {offered[name]}.")
+        self._atari, self._rom, self._ale = atari, str(roms.get_rom_path(game)), _emulator(game)
+        self._ale.setFloat("repeat_action_probability", atari.sticky_actions)
+        self._moves = self._ale.getLegalActionSet() if atari.full_action_space else self._ale.getMinimalActionSet()
+        super().__init__(spec, tuple(move.name for move in self._moves), 60 / atari.frame_skip)
+        self._fire = atari.auto_fire and "FIRE" in self.actions
+
+    def start(self, seed: int | None) -> None:
+        rng = np.random.default_rng(seed)
+        self._ale.setInt("random_seed", int(rng.integers(2**31 - 1)))
+        self._ale.loadROM(self._rom)  # which reads the seed, and forgets the mode
+        for name, value in self.spec.options.items():
+            getattr(self._ale, f"set{name.title()}")(value)
+        self._ale.reset_game()
+        for _ in range(rng.integers(self._atari.noop_max + 1)):
+            self._ale.act(ale_py.Action.NOOP)
+        self._arrival, self._new_life = Arrival(self._ale.getScreenRGB()), True
+
+    def send(self, action: int) -> None:
+        move = ale_py.Action.FIRE if self._new_life and self._fire else self._moves[action]
+        lives, skip = self._ale.lives(), self._atari.frame_skip
+        reward = sum(self._ale.act(move) for _ in range(skip - 1))
+        before = self._ale.getScreenRGB()
+        reward += self._ale.act(move)
+        frame = np.maximum(before, self._ale.getScreenRGB()) if skip > 1 else self._ale.getScreenRGB()
+        self._new_life = self._ale.lives() < lives
+        self._arrival = Arrival(frame, float(reward), self._ale.game_over(), False, self._new_life)
+
+    def receive(self) -> Arrival:
+        return self._arrival
+
+    def close(self) -> None:
+        """The emulator holds nothing but memory."""
 
 
 class GymWorld(World):
@@ -123,7 +178,7 @@ class GymWorld(World):
     def __init__(self, spec: EnvSpec) -> None:
         try:
             self._env = gymnasium.make(spec.id, **spec.options)  # type: ignore[arg-type]
-        except (gymnasium.error.Error, ImportError, TypeError) as error:
+        except (gymnasium.error.Error, ImportError, TypeError, ValueError, AssertionError) as error:
             raise InputError(f"Gymnasium cannot make {spec.id}: {error}") from None
         seen, actions = self._env.observation_space, self._env.action_space
         if not (
@@ -175,6 +230,12 @@ def _atari_keywords(env_id: str) -> dict[str, Any] | None:
     return entry.kwargs if entry and entry.entry_point == f"{ale_py.env.__name__}:AtariEnv" else None
 
 
+def _game(env_id: str) -> str:
+    if (keywords := _atari_keywords(env_id)) is None:
+        raise InputError(f"The settings do not fit {env_id}: Atari games take env.atari, and others env.options.")
+    return str(keywords["game"])
+
+
 def describe(env_id: str) -> EnvSpec:
     """Return the settings that an id, typed by the user, stands for."""
     if ":" in env_id:
@@ -208,12 +269,11 @@ def choose(policy: PolicySpec, env_id: str | None = None, max_steps: int | None 
 
 
 def _make(spec: EnvSpec) -> World:
-    keywords = _atari_keywords(spec.id)
-    if keywords is None and spec.atari is None:
-        return GymWorld(spec)
-    if keywords is None or spec.atari is None or spec.options:
-        raise InputError(f"The settings do not fit {spec.id}: Atari games take env.atari, and others env.options.")
-    return AtariWorld(spec, spec.atari, keywords["game"])
+    if spec.atari is not None:
+        return (VariantWorld if spec.options else AtariWorld)(spec, spec.atari, _game(spec.id))
+    if _atari_keywords(spec.id) is not None:
+        raise InputError(f"{spec.id} is an Atari game, so its settings need env.atari.")
+    return GymWorld(spec)
 
 
 @contextmanager

@@ -1,8 +1,10 @@
 """Drawing maps over frames, and saving clips that a browser can show."""
 
 import os
-from collections.abc import Iterable, Iterator
+from base64 import b64encode
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from io import BytesIO
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO, cast
@@ -19,6 +21,8 @@ from attnpolicy.spec import FrameSpec
 GLOW = np.array([0, 230, 255], np.float32)
 CODECS = {".webm": "VP80", ".mp4": "vp09"}  # OpenCV's wheels have no H.264 encoder
 PANEL_SIDE = 210
+TILE_SIDE = 280
+CAPTION = 20  # pixels high
 
 
 def fit(image: Pixels, side: int) -> Pixels:
@@ -44,6 +48,36 @@ def panels(spec: FrameSpec, frame: Pixels, observation: Pixels, saliency: Floats
     seen[source] = np.atleast_3d(cv2.resize(newest, source.size, interpolation=cv2.INTER_NEAREST))
     gap = np.full_like(shown[:, :2], 128)
     return np.hstack([shown, gap, seen] + ([] if saliency is None else [gap, overlay(shown, saliency)]))
+
+
+def thumbnail(frame: Pixels) -> Pixels:
+    """A frame that is small enough to keep many of. It is quick, and may be the frame itself."""
+    scale = TILE_SIDE / max(frame.shape[:2])
+    size = [max(1, round(length * scale)) for length in frame.shape[1::-1]]
+    return frame if scale >= 1 else cast(Pixels, cv2.resize(frame, size, interpolation=cv2.INTER_LINEAR))
+
+
+def side_by_side(tiles: Sequence[tuple[Pixels, str]]) -> Pixels:
+    """Pictures in a row, each under its caption."""
+    pictures = [fit(picture, max(PANEL_SIDE, *picture.shape[:2])) for picture, _ in tiles]
+    height, width = (max(picture.shape[axis] for picture in pictures) for axis in (0, 1))
+    row = np.full((CAPTION + height, len(tiles), max(width, 160) + 4, 3), 24, np.uint8)
+    for at, (picture, (_, caption)) in enumerate(zip(pictures, tiles, strict=True)):
+        label = row[:CAPTION, at].copy()
+        cv2.putText(label, caption, (4, 14), cv2.FONT_HERSHEY_SIMPLEX, 0.38, (255, 255, 255), 1, cv2.LINE_AA)
+        row[:CAPTION, at] = label
+        row[CAPTION : CAPTION + len(picture), at, 2 : 2 + picture.shape[1]] = picture
+    return row.reshape(len(row), -1, 3)
+
+
+def embed(frames: Sequence[Pixels], rate: float = 10) -> str:
+    """The address of a picture that a page can hold: a GIF of several frames, or a JPEG of one."""
+    data, still = BytesIO(), len(frames) == 1
+    if still:
+        Image.fromarray(frames[0]).save(data, "JPEG", quality=80)
+    else:
+        write_gif(data, frames, rate)
+    return f"data:image/{'jpeg' if still else 'gif'};base64,{b64encode(data.getvalue()).decode()}"
 
 
 def write_gif(file: Path | BinaryIO, frames: Iterable[Pixels], rate: float) -> None:

@@ -1,7 +1,8 @@
 """The one rollout loop. Training, playing, evaluating and testing all consume it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from attnpolicy.frames import Pixels
 from attnpolicy.policy import Decision, Episode, Policy
 from attnpolicy.turn import Saliency
 
-Perturbation = Callable[[Pixels, np.random.Generator], Pixels]
+if TYPE_CHECKING:
+    from attnpolicy.robustness.perturbations import Perturbation
 
 MAX_SEED = 2**31 - 1  # the emulator's seed is a C int
 MAX_GAMES = 100_000
@@ -23,7 +25,7 @@ class Game:
     """A game to play. Its seed alone fixes the world, the perturbation's draws and the random actions."""
 
     seed: int
-    perturbation: Perturbation | None = None
+    perturbation: "Perturbation | None" = None
     saliency: Saliency | None = None  # a consumer may change this and `epsilon` between steps
     epsilon: float = 0.0  # how often a random action replaces the policy's
     reseed: bool = True  # False lets the world's random stream go on, which is quicker in Atari
@@ -36,6 +38,7 @@ class Step:
     game: Game
     index: int  # actions taken before this frame
     frame: Pixels  # as the policy saw it, perturbed
+    clean: Pixels  # as the world showed it
     reward: float  # unclipped, for the action that led here
     score: float  # the whole game's, so far
     terminated: bool
@@ -55,15 +58,15 @@ class _Table:
 
     def __init__(self, world: World, game: Game, episode: Episode) -> None:
         self.world, self.game, self.episode = world, game, episode
-        self.pixel_rng, self.action_rng = np.random.default_rng(game.seed).spawn(2)
+        self.action_rng = np.random.default_rng(game.seed).spawn(2)[1]  # the world may draw from the seed itself
+        self.effect = game.perturbation and game.perturbation.start(game.seed)
         self.index, self.score = 0, 0.0
         world.start(game.seed if game.reseed else None)
 
     def look(self) -> Arrival:
         arrival = self.world.receive()
-        if self.game.perturbation is None:
-            return arrival
-        return arrival._replace(frame=self.game.perturbation(arrival.frame, self.pixel_rng))
+        self.clean = arrival.frame
+        return arrival._replace(frame=self.effect.frame(arrival.frame, self.index)) if self.effect else arrival
 
     def move(self, arrival: Arrival, decision: Decision, world_actions: Sequence[int]) -> Step:
         frame, reward, terminated, truncated, life_lost = arrival
@@ -71,6 +74,8 @@ class _Table:
         action = decision.action
         if self.game.epsilon and self.action_rng.random() < self.game.epsilon:
             action = int(self.action_rng.integers(len(world_actions)))
+        if self.effect:
+            action = self.effect.action(action, self.index)
         if not (terminated or truncated):
             self.world.send(world_actions[action])
         self.score += reward
@@ -81,6 +86,7 @@ class _Table:
             self.game,
             self.index - 1,
             frame,
+            self.clean,
             reward,
             self.score,
             terminated,
@@ -113,7 +119,7 @@ def match_actions(policy: Sequence[str], world: World) -> list[int]:
     return [world.actions.index(name) for name in policy]
 
 
-def rollout(policy: Policy, worlds: Sequence[World], games: Iterable[Game]) -> Iterator[list[Step]]:
+def rollout(policy: Policy, worlds: Sequence[World], games: Iterable[Game]) -> Generator[list[Step]]:
     """Play each game to its end, as many at once as there are worlds, and yield a step of each that is running.
 
     A new game takes the place in the list of the one that ended. The worlds step while the consumer works.

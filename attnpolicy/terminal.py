@@ -27,10 +27,10 @@ def say(text: str, style: str | None = None) -> None:
 
 
 class Bar:
-    """A progress bar on a terminal, and a line now and then in a log."""
+    """A progress bar on a terminal, and a line now and then in a log. A quiet one shows neither."""
 
-    def __init__(self, title: str, total: int) -> None:
-        self._title = title
+    def __init__(self, title: str, total: int | None, quiet: bool = False) -> None:
+        self._title, self._quiet = printable(title), quiet
         self._progress = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(None),
@@ -40,9 +40,9 @@ class Bar:
             transient=True,
             refresh_per_second=4,
             speed_estimate_period=60,
-            disable=not console.is_terminal,
+            disable=quiet or not console.is_terminal,
         )
-        self._task = self._progress.add_task(title, total=total, status="starting")
+        self._task = self._progress.add_task(self._title, total=total, status="starting")
         self._first: tuple[float, float] | None = None
         self._drawn, self._logged = 0.0, time.monotonic()
 
@@ -52,7 +52,7 @@ class Bar:
         if self._first is None:
             self._first = now, steps
             self._progress.reset(self._task, completed=int(done))
-        elif now - self._drawn > 0.2:
+        elif now - self._drawn > 0.2 and not self._quiet:
             self._drawn = now
             speed = (steps - self._first[1]) / max(now - self._first[0], 1e-9)
             status = f"{status}, {speed:,.0f} steps/s"
@@ -66,20 +66,22 @@ class Bar:
         return self
 
     def __exit__(self, *error: object) -> None:
-        if console.is_terminal:
+        if not self._progress.disable:
             self._progress.stop()
 
 
 class GamesBar(Bar):
     """Progress through a number of games, fed with the rollout loop's steps."""
 
-    def __init__(self, title: str, games: int) -> None:
-        super().__init__(title, games)
+    def __init__(self, title: str, games: int, quiet: bool = False) -> None:
+        super().__init__(title, games, quiet)
         self._games = games
         self._steps = self._ended = self._longest = 0
         self._done = 0.0
 
     def watch(self, steps: Sequence["Step"]) -> None:
+        if self._quiet:
+            return
         self._steps += len(steps)
         self._ended += sum(step.last for step in steps)
         self._longest = max(self._longest, *(step.index for step in steps if step.last), 0)

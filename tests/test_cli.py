@@ -1,9 +1,14 @@
 import json
+import re
+import signal
+import sys
+import time
 
 import cv2
 import numpy as np
 import pytest
 from PIL import Image
+from robustness_toys import status_of
 from toys import CUE_SPEC, Recorder, serving, write_cue_policy
 
 from attnpolicy import PolicySpec
@@ -74,3 +79,20 @@ def test_failure_and_doubt_have_their_own_exit_statuses(cli, tmp_path):
 def test_bad_input_gets_one_message_and_status_2(cli, arguments, message):
     last = cli(*arguments, status=2).splitlines()[-1]
     assert last.startswith("Error: ") and message in last
+
+
+def test_an_environments_own_error_is_not_taken_for_a_failed_test(cue_file, tmp_path, capsys):
+    assert status_of("test", cue_file, "--transfer", "prize=high", "--episodes", 2, "--out", tmp_path) == 2
+    assert "toys.py" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_ctrl_c_keeps_the_finished_episodes_and_the_same_command_goes_on(start, cli, cue_file, tmp_path):
+    command = ("test", cue_file, *ENV, "--episodes", 150, "--out", tmp_path / "out")
+    journal = tmp_path / "out" / "unfinished.jsonl"
+    with start(*command) as process:
+        while process.poll() is None and not (journal.exists() and journal.stat().st_size):
+            time.sleep(0.01)
+        process.send_signal(signal.SIGINT)
+        assert "Finished episodes are kept" in process.communicate()[0] and process.returncode == 130
+    assert re.search(r"Resuming: [1-9]\d* of 750 episodes", cli(*command)) and not journal.exists()

@@ -5,7 +5,8 @@ from toys import CUE_SPEC, Recorder
 from attnpolicy import InputError
 from attnpolicy.envs import choose, describe, open_worlds
 from attnpolicy.local import LocalPolicy
-from attnpolicy.robustness.perturbations import GaussianNoise
+from attnpolicy.robustness.perturbations import make
+from attnpolicy.robustness.transfer import open_changed
 from attnpolicy.rollout import Game, match_actions, rollout
 from attnpolicy.spec import EnvSpec
 
@@ -80,7 +81,7 @@ def test_actions_are_matched_by_name_or_refused():
 @pytest.mark.parametrize("env", [EnvSpec(id="Cue-v0"), describe("ALE/Pong-v5").changed(max_steps=40)], ids=str)
 def test_a_seed_gives_the_same_frames_in_any_order_and_on_any_world(env):
     def frames(seeds, width):
-        games = [Game(seed, GaussianNoise(0.1), epsilon=0.5) for seed in seeds]
+        games = [Game(seed, make("gaussian_noise", 0.1), epsilon=0.5) for seed in seeds]
         policy = LocalPolicy("", Recorder(CUE_SPEC.changed(actions=PONG_ACTIONS) if env.atari else CUE_SPEC))
         return {steps[0].game.seed: np.array([s.frame for s in steps]) for steps in play(env, policy, games, width)}
 
@@ -122,3 +123,56 @@ def test_another_game_keeps_the_policys_frame_skip():
     assert (atari.frame_skip, atari.sticky_actions) == (2, 0)
     with pytest.raises(InputError, match="not an Atari game"):
         choose(CUE_SPEC, sticky_actions=0.1)
+
+
+def screens(env, change, actions, seed=0):
+    with open_changed(env, change, 1) as [world]:
+        world.start(seed)
+        arrivals = [world.receive()]
+        for action in actions:
+            world.send(action)
+            arrivals.append(world.receive())
+    return np.array([arrival.frame for arrival in arrivals]), [arrival[1:] for arrival in arrivals]
+
+
+def test_the_usual_mode_is_the_usual_game_and_other_modes_are_not():
+    env, actions = describe("ALE/Breakout-v5"), np.random.default_rng(0).integers(4, size=80).tolist()
+    env = env.changed(atari=env.atari.changed(sticky_actions=0, noop_max=0, auto_fire=True))
+    usual, same, harder = (screens(env, change, actions) for change in ({}, {"mode": 0}, {"difficulty": 1}))
+    assert np.array_equal(usual[0], same[0]) and usual[1] == same[1] and any(lost for *_, lost in same[1])
+    assert not np.array_equal(usual[0], harder[0])
+
+
+def test_a_seed_fixes_a_game_in_another_mode():
+    first, again, other = (screens(describe("ALE/Pong-v5"), {"mode": 1}, [2, 3] * 20, seed)[0] for seed in (1, 1, 2))
+    assert np.array_equal(first, again) and not np.array_equal(first, other)
+
+
+def test_another_frame_skip_keeps_the_time_that_a_game_may_take():
+    for change in ({"frame_skip": 8}, {"repeat_actions": 2}):
+        with open_changed(describe("ALE/Pong-v5").changed(max_steps=100), change, 1) as [world]:
+            assert (world.spec.max_steps, world.rate) == (50, 7.5)
+
+
+def test_any_environment_can_have_its_actions_repeated_or_stuck():
+    env, actions = EnvSpec(id="Cue-v0"), [0, 1, 2, 0, 1]
+    plain = screens(env, {}, np.repeat(actions, 2).tolist())
+    frames, results = screens(env, {"repeat_actions": 2}, actions)
+    assert np.array_equal(frames, plain[0][::2]) and results[-1][1]
+    assert sum(reward for reward, *_ in results) == sum(reward for reward, *_ in plain[1])
+    assert screens(env, {"sticky_actions": 0.999}, actions)[1] == screens(env, {}, [0] * 5)[1]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"mode": 7}, r"no mode 7. Choose from: \[0, 1\]"), ({"dificulty": 1}, "'difficulty'"), ({"frame_skip": 0}, "1")],
+)
+def test_a_change_that_the_game_lacks_is_refused(change, message):
+    with pytest.raises(InputError, match=message):
+        screens(describe("ALE/Pong-v5"), change, [])
+
+
+def test_a_delayed_action_reaches_the_world_late():
+    [steps] = play(EnvSpec(id="Cue-v0"), LocalPolicy("", Recorder()), [Game(0, make("delayed_actions", 2))])
+    assert [step.action for step in steps[2:]] == [step.decision.action for step in steps[:-2]]
+    assert steps[-1].score < 10

@@ -1,24 +1,40 @@
-"""Play a suite's conditions and random play on the same seeds, and judge them."""
+"""A whole test: judge a suite's conditions, search for limits, and shrink the worst failures."""
 
+import os
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryFile
 
-from attnpolicy.envs import choose, describe, open_worlds
+from attnpolicy.envs import choose, describe
 from attnpolicy.errors import InputError
-from attnpolicy.frames import Pixels
-from attnpolicy.pictures import panels
+from attnpolicy.pictures import embed
 from attnpolicy.policy import Policy
-from attnpolicy.rollout import WORLDS, Game, Step, rollout, seed_range
+from attnpolicy.rollout import WORLDS, seed_range
+from attnpolicy.sources import open_policy
 from attnpolicy.spec import AtariSpec, EnvSpec, PolicySpec
+from attnpolicy.terminal import say
 
+from . import journal
+from .bench import Bench
+from .cases import NoCaseError
+from .footage import Footage
+from .footage_cases import Reel
+from .games import Games, Schedule, Watch, rehearse
+from .limits import find_limits
+from .own import import_all
 from .report import ConditionResult, Report
-from .statistics import judge, judge_clean, worst
-from .suites import CLEAN, Suite, find_suite
+from .statistics import worst
+from .suite_files import Extra, assemble
+from .suites import CLEAN, EPISODES, THRESHOLD, Condition, Suite, check_threshold
 
-CLIP_FRAMES = 40
-CLIP_END = 120  # the step of a condition's first game at which its clip ends, unless the game ends sooner
+CASES = 5
+MAX_WORLDS = 1024
+NO_VERSION = ("", "unversioned")  # such a policy may have changed since an interruption, so its tests start afresh
+
+Name = str | os.PathLike[str]
 
 
 def env_to_test(
@@ -32,75 +48,122 @@ def env_to_test(
     return env.changed(atari=env.atari.changed(sticky_actions=(usual or AtariSpec()).sticky_actions))
 
 
+def opened(policy: Policy | Name, env_id: str | None) -> AbstractContextManager[Policy]:
+    """A policy that was opened by name is closed afterwards, and the caller's own is not."""
+    return nullcontext(policy) if isinstance(policy, Policy) else open_policy(os.fspath(policy), env_id)
+
+
 def run_suite(
-    policy: Policy,
-    suite: Suite | str = "paper",
+    policy: Policy | Name,
+    suite: Suite | Name | None = None,
     *,
-    env: EnvSpec | None = None,
-    episodes: int = 25,
+    perturb: Extra | Sequence[Extra] = (),
+    env: EnvSpec | str | None = None,
+    frames: Name | None = None,
+    episodes: int | None = None,
+    threshold: float | None = None,
     seed: int = 0,
-    threshold: float = 0.9,
-    watch: Callable[[list[Step]], None] | None = None,
+    max_steps: int | None = None,
+    sticky_actions: float | None = None,
+    every: int = 1,
+    find_limit: bool = False,
+    cases: int = CASES,
+    imports: Iterable[str] = (),
+    worlds: int = WORLDS,
+    out: Name | None = None,
+    resume: bool = True,
+    command: str | None = None,
+    quiet: bool = True,
+    watch: Watch | None = None,
 ) -> Report:
-    """Test a local or served policy in `env`, by default its own. `watch` sees every step."""
-    if not 0 <= threshold <= 1:
-        raise InputError(f"The threshold is a share of the score, from 0 to 1, not {threshold}. For 90%, pass 0.9.")
-    suite = find_suite(suite) if isinstance(suite, str) else suite
-    env = env or env_to_test(policy.spec)
-    seeds = seed_range(seed, episodes)
-    conditions = (CLEAN, *suite.conditions)
-    played = [[Game(seed, condition.perturbation) for seed in seeds] for condition in conditions]
-    random = [Game(seed, epsilon=1) for seed in seeds]
-    games = [game for row in (*played, random) for game in row]
-    clips: dict[Game, deque[Pixels]] = {row[0]: deque(maxlen=CLIP_FRAMES) for row in played}
-    for game in clips:
-        game.saliency = "attention" if policy.spec.attention else None
+    """Test a policy in `env`, by default its own, or on the recording `frames`. The keywords are `test`'s options.
 
+    With `out`, finished episodes are kept there until the report is, and that names `command` as the way to rerun it.
+    `watch` sees every step of every game.
+    """
     began = time.monotonic()
-    ends: dict[Game, tuple[float, bool, int]] = {}
-    with open_worlds(env, min(WORLDS, len(games))) as worlds:
-        for steps in rollout(policy, worlds, games):
-            for step in steps:
-                if step.game in clips and step.index <= CLIP_END:
-                    clips[step.game].append(
-                        panels(policy.spec.frames, step.frame, step.observation, step.decision.saliency)
-                    )
-                else:
-                    step.game.saliency = None
-                if step.last:
-                    ends[step.game] = step.score, step.truncated, step.index
-            if watch:
-                watch(steps)
-
-    clean_returns, random_returns = ([ends[game][0] for game in row] for row in (played[0], random))
-    results = []
-    for condition, row in zip(conditions, played, strict=True):
-        returns, truncated, lengths = zip(*(ends[game] for game in row), strict=True)
-        if condition is CLEAN:
-            judgement = judge_clean(returns, random_returns)
-        else:
-            judgement = judge(returns, clean_returns, random_returns, threshold)
-        results.append(
-            ConditionResult(
-                name=condition.name,
-                description=condition.description,
-                returns=returns,
-                truncated=truncated,
-                steps=lengths,
-                clip=tuple(clips[row[0]]),
-                **judgement._asdict(),
-            )
+    check_threshold(threshold)
+    if cases < 0 or not 1 <= worlds <= MAX_WORLDS:
+        raise InputError(f"--cases is 0 or more, and --worlds is 1 to {MAX_WORLDS:,}.")
+    if frames is None and every != 1:
+        raise InputError("--every is for a recording. In a game, use --transfer repeat_actions=N.")
+    if frames is not None and (episodes is not None or sticky_actions is not None):
+        raise InputError("A recording is replayed once as it is, so it takes no --episodes or --sticky-actions.")
+    imported = import_all([imports] if isinstance(imports, str) else imports)
+    with opened(policy, env.id if isinstance(env, EnvSpec) else env) as playing:
+        place = None if frames is not None else _place(playing.spec, env, max_steps, sticky_actions)
+        suite = assemble(suite, perturb if isinstance(perturb, list | tuple) else [perturb], place, imported)  # type: ignore[list-item]
+        threshold = next(given for given in (threshold, suite.threshold, THRESHOLD) if given is not None)
+        seeds = seed_range(seed, next(given for given in (episodes, suite.episodes, EPISODES) if given is not None))
+        source = playing.name if isinstance(policy, Policy) else os.fspath(policy)
+        conditions, unfinished = (
+            (CLEAN, *suite.conditions),
+            None if out is None else _writable(Path(out)) / journal.NAME,
         )
-    return Report(
-        verdict=worst(result.verdict for result in results),
-        policy=policy.name,
-        suite=suite.name,
-        threshold=threshold,
-        conditions=tuple(results),
-        random_returns=tuple(random_returns),
-        seeds=tuple(seeds),
-        env=env,
-        spec=policy.spec,
-        seconds=round(time.monotonic() - began, 1),
-        attnpolicy=version("attnpolicy"),
-    )
+        bench: Bench
+        if place is None:
+            assert frames is not None
+            bench = Footage(playing, source, threshold, quiet, Reel(os.fspath(frames), seed, every, max_steps))
+            where = f"on {frames}: suite {suite.name}"
+        else:
+            rehearse(playing, place, conditions)
+            kept = journal.Journal(None if playing.version in NO_VERSION else unfinished, resume)
+            bench = Games(playing, source, threshold, quiet, Schedule(place, seeds, worlds, kept, watch))
+            where = f"in {place.summary}: suite {suite.name}, {len(seeds)} episodes a condition"
+        if not quiet:
+            say(f"Testing {playing.name} {where}")
+        results = bench.measure(conditions, "Testing", pictures=True)
+        searchable = find_limit and results[0].figure is not None
+        limits = find_limits(suite.conditions, threshold, bench.measure) if searchable else ()
+        results = _with_cases(bench, conditions, results, cases)
+        report = Report(
+            verdict=worst(result.verdict for result in results),
+            policy=playing.name,
+            policy_version=playing.version,
+            suite=suite.name,
+            threshold=threshold,
+            conditions=tuple(results),
+            limits=limits,
+            spec=playing.spec,
+            seconds=round(time.monotonic() - began, 1),
+            attnpolicy=version("attnpolicy"),
+            command=command,
+            **bench.facts(),
+        )
+    if unfinished is not None:
+        report.write(unfinished.parent)
+        if place is not None:
+            unfinished.unlink(missing_ok=True)
+    return report
+
+
+def _place(policy: PolicySpec, env: EnvSpec | str | None, max_steps: int | None, sticky: float | None) -> EnvSpec:
+    if not isinstance(env, EnvSpec):
+        return env_to_test(policy, env, max_steps, sticky)
+    return choose(policy.changed(env=env), env.id, max_steps, sticky_actions=sticky)
+
+
+def _writable(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    TemporaryFile(dir=folder).close()  # a folder that cannot be written should not cost a whole run
+    return folder
+
+
+def _with_cases(
+    bench: Bench, conditions: Sequence[Condition], results: list[ConditionResult], count: int
+) -> list[ConditionResult]:
+    """Give the `count` worst failures their cases."""
+    results = list(results)
+    failed = [at for at, result in enumerate(results) if at and result.verdict == "fail"]
+    for rank, at in enumerate(sorted(failed, key=lambda at: results[at].figure or 0)):
+        try:
+            if rank >= count:
+                raise NoCaseError(f"It was not shrunk, being past the worst {count}. --cases sets that number.")
+            if not bench.quiet:
+                say(f"Shrinking the failure under {conditions[at].name}")
+            case, showing = bench.pin_down(conditions[at], results[at])
+            picture = embed(showing.clip, min(showing.rate, 15))
+            results[at] = results[at].changed(case=case, case_file=case.file, case_picture=picture)
+        except NoCaseError as reason:
+            results[at] = results[at].changed(no_case=str(reason))
+    return results

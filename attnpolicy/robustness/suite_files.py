@@ -1,0 +1,206 @@
+"""Suites as users write them: by name, in a TOML file, or as words on the command line."""
+
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict, Field, JsonValue, ValidationError
+
+from attnpolicy.errors import InputError, UnknownNameError
+from attnpolicy.spec import EnvSpec, Settings, Stored, problems
+
+from .own import allowed_function, import_all
+from .perturbations import CATALOGUE, Perturbation, compose, from_function, make
+from .suites import BUILT_IN, MAX_CONDITIONS, MAX_NAME, Condition, Suite, condition, distinct
+
+MAX_BYTES = 2**20
+PATH_OPTIONS = ("path",)  # in a file, these are relative to it
+
+Extra = str | Perturbation | Condition | Callable[..., object]
+
+
+class _Table(Settings):
+    model_config = ConfigDict(strict=True)
+
+
+class _Layer(_Table):
+    """Any other key is one of the perturbation's options."""
+
+    perturbation: str | None = None
+    function: str | None = None
+    strength: float | None = None
+    severity: int | None = None
+
+
+class _Entry(_Table):
+    name: str | None = Field(default=None, min_length=1, max_length=MAX_NAME)
+    description: str | None = None
+    threshold: float | None = None
+    env: dict[str, JsonValue] = Field(default_factory=dict)
+    compose: list[dict[str, Any]] = Field(default_factory=list)
+
+
+class _File(_Table, Stored):
+    name: str | None = Field(default=None, min_length=1, max_length=MAX_NAME)
+    threshold: float | None = None
+    episodes: int | None = None
+    include: list[str] = Field(default_factory=list)
+    conditions: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_CONDITIONS)
+
+
+@contextmanager
+def _within(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        raise InputError(f"{place}: {problems(error)}.") from None
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def _require_keys(table: Mapping[str, Any], *known: Iterable[str]) -> None:
+    names = {name for group in known for name in group}
+    if unknown := [key for key in table if key not in names]:
+        raise UnknownNameError("key", unknown[0], names)
+
+
+def _layer(table: Mapping[str, Any], imported: frozenset[str], folder: Path, also: Iterable[str] = ()) -> Perturbation:
+    layer = _Layer.model_validate({key: table[key] for key in _Layer.model_fields if key in table})
+    if layer.perturbation is None:
+        _require_keys(table, _Layer.model_fields, also)
+    if layer.function is not None and layer.perturbation is None:
+        if layer.severity is not None:
+            raise InputError(f"A function has no severities. Give {layer.function} a strength.")
+        return from_function(allowed_function(layer.function, imported), layer.strength)
+    if layer.perturbation is None or layer.function is not None:
+        raise InputError("Name either a perturbation or a function.")
+    if layer.perturbation not in CATALOGUE:
+        raise UnknownNameError("perturbation", layer.perturbation, CATALOGUE)
+    known = CATALOGUE[layer.perturbation].defaults
+    _require_keys(table, _Layer.model_fields, known, also)
+    options = {key: table[key] for key in known if key in table}
+    options |= {key: str(folder / Path(str(options[key])).expanduser()) for key in PATH_OPTIONS if key in options}
+    return make(layer.perturbation, layer.strength, severity=layer.severity, **options)
+
+
+def _condition(table: Mapping[str, Any], imported: frozenset[str], folder: Path) -> Condition:
+    entry = _Entry.model_validate({key: table[key] for key in _Entry.model_fields if key in table})
+    layers = [_layer(part, imported, folder) for part in entry.compose]
+    if table.keys() - _Entry.model_fields.keys():
+        layers.insert(0, _layer(table, imported, folder, also=_Entry.model_fields))
+    name = entry.name
+    if not name and table.keys() - {"threshold", "description"} == {"perturbation", "severity"}:
+        name = f"{table['perturbation']}@{table['severity']}"
+    made = condition(compose(*layers) if layers else None, entry.env, name=name, threshold=entry.threshold)
+    return replace(made, description=entry.description or made.description)
+
+
+def _sweep(table: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """A list of strengths or severities stands for a condition at each."""
+    for key, mark in (("strength", "="), ("severity", "@")):
+        if isinstance(values := table.get(key), list) and 0 < len(values) <= MAX_CONDITIONS:
+            named = isinstance(table.get("name"), str)
+            return [{**table, key: v} | ({"name": f"{table['name']}{mark}{v}"} if named else {}) for v in values]
+    return [table]
+
+
+def _built_in(name: str, env: EnvSpec | None) -> Sequence[Condition]:
+    if name not in BUILT_IN:
+        raise UnknownNameError("suite", name, BUILT_IN)
+    return BUILT_IN[name](env)
+
+
+def read_suite(path: Path, env: EnvSpec | None = None, imported: frozenset[str] = frozenset()) -> Suite:
+    if not path.is_file():
+        raise InputError(f"There is no suite file {path}. Check the path.")
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is larger than a suite can be, which is {MAX_BYTES:,} bytes.")
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    with _within(str(path)):
+        if isinstance(version := table.get("version"), int) and version > _File().version:
+            raise InputError(f"It has format version {version}, which is newer than this release. Upgrade attnpolicy.")
+        _require_keys(table, _File.model_fields)
+        if isinstance(table.get("conditions"), dict):
+            raise InputError("Begin each condition with [[conditions]], in double brackets.")
+        file = _File.model_validate(table)
+        conditions = [each for name in dict.fromkeys(file.include) for each in _built_in(name, env)]
+        own: list[Condition] = []
+        for number, entry in enumerate(file.conditions, 1):
+            with _within(f"condition {number}"):
+                own += [_condition(each, imported, path.parent) for each in _sweep(entry)]
+                if len(own) > MAX_CONDITIONS:
+                    raise InputError(f"A suite has at most {MAX_CONDITIONS:,} conditions.")
+        if not (conditions or own):
+            raise InputError('It has no conditions. Add a [[conditions]] table, or include = ["paper"].')
+        names = {each.name for each in own}  # the file's own take the place of included ones of the same name
+        kept = distinct(each for each in conditions if each.name not in names)
+        return Suite(file.name or path.stem, (*kept, *own), file.threshold, file.episodes)
+
+
+def _value(text: str) -> Any:
+    """A number, a TOML value such as true or [1, 2], or else the text itself."""
+    for read in (int, float, lambda text: tomllib.loads(f"value = {text}")["value"]):
+        with suppress(ValueError, RecursionError):
+            return read(text)
+    return text
+
+
+def _pairs(text: str) -> dict[str, Any]:
+    """Read `key=value,key=value`. A value may hold commas, as a list does."""
+    pairs = [pair.partition("=") for pair in re.split(r",\s*(?=\w+\s*=)", text) if pair]
+    if not all(equals for _, equals, _ in pairs):
+        raise InputError("Write settings as KEY=VALUE, parted by commas.")
+    return {key.strip(): _value(value.strip()) for key, _, value in pairs}
+
+
+def parse_perturbation(text: str, imported: frozenset[str] = frozenset()) -> Condition:
+    """Read `NAME[=STRENGTH|@SEVERITY][,OPTION=VALUE]`, or several joined by +. NAME may be `module:function`."""
+    layers = []
+    with _within(f"--perturb {text[:100]}"):
+        for part in re.split(r"\s*\+\s*(?=[A-Za-z_])", text.strip()):
+            head, *rest = re.split(r",\s*(?=[A-Za-z_])", part, maxsplit=1)
+            name, *amount = (word.strip() for word in re.split("([=@])", head, maxsplit=1))
+            table = {"function" if ":" in name else "perturbation": name} | _pairs("".join(rest))
+            if amount:
+                table["strength" if amount[0] == "=" else "severity"] = _value(amount[1])
+            # Typing a function's name is consent to import it.
+            allowed = imported | import_all([name.partition(":")[0]] if ":" in name else [])
+            layers.append(_layer(table, allowed, Path()))
+    return condition(compose(*layers), name=text.strip()[:MAX_NAME])
+
+
+def parse_change(text: str) -> Condition:
+    with _within(f"--transfer {text[:100]}"):
+        return condition(env=_pairs(text))
+
+
+def assemble(
+    suite: Suite | str | os.PathLike[str] | None,
+    extras: Sequence[Extra] = (),
+    env: EnvSpec | None = None,
+    imported: frozenset[str] = frozenset(),
+) -> Suite:
+    """A suite with some more conditions. With neither, it is `paper`. `env` is None for a recording."""
+    if suite is None:
+        suite = Suite("custom", ()) if extras else "paper"
+    if isinstance(suite, str) and (suite in BUILT_IN or not (Path(suite).suffix or Path(suite).is_file())):
+        suite = Suite(suite, tuple(_built_in(suite, env)))
+    elif not isinstance(suite, Suite):
+        suite = read_suite(Path(suite).expanduser(), env, imported)
+    more = [parse_perturbation(extra, imported) if isinstance(extra, str) else extra for extra in extras]
+    added = [extra if isinstance(extra, Condition) else condition(_perturbation(extra)) for extra in more]
+    return replace(suite, conditions=distinct([*suite.conditions, *added]))
+
+
+def _perturbation(given: Any) -> Perturbation:
+    return given if isinstance(given, Perturbation) else from_function(given)
