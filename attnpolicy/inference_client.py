@@ -1,5 +1,6 @@
 """A stateless network on someone else's server, reached over the Open Inference Protocol."""
 
+import hashlib
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from attnpolicy.client.replicas import OPTIONS, TYPES, _credentials, _is_loopback
 from attnpolicy.client.session import DESCRIBE
 from attnpolicy.errors import InputError, ServerError
-from attnpolicy.frames import Pixels
+from attnpolicy.frames import Floats, Pixels
 from attnpolicy.importing import feeding
 from attnpolicy.importing.feeding import FREE, Port
 from attnpolicy.importing.hints import Hints
@@ -21,7 +22,7 @@ from attnpolicy.inference_messages import SERVICE, oip
 from attnpolicy.local import LocalPolicy
 from attnpolicy.model import Carried, Outputs
 from attnpolicy.spec import PolicySpec
-from attnpolicy.wire import read_token, split_address
+from attnpolicy.wire import TOKEN_VARIABLE, read_token, split_address
 
 TIMEOUT = 30.0  # seconds for each call
 BATCH = 8  # rows in one request, where the model takes batches
@@ -104,6 +105,8 @@ def is_foreign(url: str) -> bool:
             except ServerError as error:
                 if error.code in ("UNAVAILABLE", "DEADLINE_EXCEEDED"):
                     continue
+                if error.code in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
+                    return TOKEN_VARIABLE not in str(error)  # ours asks for it by name
                 return error.code == "UNIMPLEMENTED"
             return False
     return False
@@ -120,7 +123,7 @@ class ServedNetwork:
     """A `Model` whose network is on the server. Frames are prepared and stacked here."""
 
     def __init__(self, server: Server, name: str, hints: Query) -> None:
-        self._server, self._name, self.version = server, name, hints.version
+        self._server, self._name, self._pinned = server, name, hints.version
         ports = self._ports(hints)
         image = feeding.image_port(ports, hints)
         self._feed = feeding.find_feed(image, hints)
@@ -134,7 +137,7 @@ class ServedNetwork:
         stacks = feeding.varied_stacks(self._feed.frames)
         self._wanted = [hints.values] if hints.values else []
         [first] = server.ask("ModelInfer", self._request(stacks[:1]))
-        self.version = first.model_version  # asked for from now on, so that a reload does not mix two versions' games
+        self._pinned = first.model_version  # asked for from now on, so that a reload does not mix two versions' games
         self._wanted = [feeding.pick("output", [tensor.name for tensor in first.outputs], "values", hints)]
         output = self._output(first)
         self._picks = output.dtype.kind in "iu" and output.size == 1  # it gives the action, and no values
@@ -145,10 +148,12 @@ class ServedNetwork:
             )
         self.spec = PolicySpec(frames=self._feed.frames, actions=actions, env=env)
         self._rows = 1
-        self._try(stacks, feeding.HALF_TOLERANCE if output.dtype == np.float16 else feeding.TOLERANCE)
+        alone = self.run(stacks).values
+        self.version = hashlib.sha256(alone.tobytes()).hexdigest()[:16]  # a server's own may stay as the model changes
+        self._try(stacks, alone, feeding.HALF_TOLERANCE if output.dtype == np.float16 else feeding.TOLERANCE)
 
     def _ports(self, hints: Query) -> list[Port]:
-        [about] = self._server.ask("ModelMetadata", oip.ModelMetadataRequest(name=self._name, version=self.version))
+        [about] = self._server.ask("ModelMetadata", oip.ModelMetadataRequest(name=self._name, version=self._pinned))
         described = [(tensor.name, tensor.datatype, tuple(tensor.shape)) for tensor in about.inputs]
         if not described and not (hints.input and hints.datatype and hints.input_shape):
             raise InputError(
@@ -156,15 +161,14 @@ class ServedNetwork:
                 "?input=obs&datatype=FP32&input-shape=1,4,84,84&pixel-range=1"
             )
         ports = []
-        for name, datatype, shape in described or [(hints.input, hints.datatype, ())]:
+        for name, datatype, shape in described or [(str(hints.input), hints.datatype, ())]:
             if datatype not in DATATYPES:
                 raise InputError(f"The input {name!r} of {self._name} is {datatype}, and not {', '.join(DATATYPES)}.")
             ports.append(Port(name, np.dtype(DATATYPES[datatype][0]), shape))
         return ports
 
-    def _try(self, stacks: Pixels, tolerance: float) -> None:
+    def _try(self, stacks: Pixels, alone: Floats, tolerance: float) -> None:
         """Make sure that the model keeps no state, and find out whether it takes batches."""
-        alone = self.run(stacks).values
         if not feeding.agree(alone, self.run(stacks[::-1]).values[::-1], tolerance):
             raise InputError(
                 f"{self._name} gives different answers to the same frames, so it is random or keeps state. "
@@ -178,7 +182,7 @@ class ServedNetwork:
             self._rows = 1
 
     def _request(self, observations: Pixels) -> Any:
-        request = oip.ModelInferRequest(model_name=self._name, model_version=self.version)
+        request = oip.ModelInferRequest(model_name=self._name, model_version=self._pinned)
         for name, array in ({self._feed.port.name: self._feed.pixels(observations)} | self._constants).items():
             request.inputs.add(name=name, datatype=NAMES[array.dtype], shape=array.shape)
             request.raw_input_contents.append(array.tobytes())

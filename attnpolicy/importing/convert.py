@@ -3,12 +3,14 @@
 import hashlib
 import os
 import shlex
+from collections.abc import Iterable
 from copy import deepcopy
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import AttributeProto, ModelProto, TensorProto, ValueInfoProto, helper
 from pydantic import JsonValue
 
@@ -138,6 +140,11 @@ def _runner(model: ModelProto, source: str) -> Original:
     return run
 
 
+def _contents(arrays: Iterable[NDArray[Any]]) -> NDArray[np.float64]:
+    """Their numbers in no layout: the batch may be on any axis."""
+    return np.sort(np.concatenate([array.ravel() for array in arrays]).astype(np.float64))
+
+
 class Trial:
     """Varied inputs, and what the original made of each on its own. A recurrent one takes them as one episode."""
 
@@ -160,13 +167,13 @@ class Trial:
             self._inputs |= {"state": np.array(states[:-1]), "reward": rewards}
             self._outputs["next_state"] = np.array(states[1:])
 
-    def _run(self, run: Original, rows: int) -> Arrays:
-        return run({name: array[-rows:] for name, array in self._inputs.items()})
+    def _run(self, run: Original, rows: slice) -> Arrays:
+        return run({name: array[rows] for name, array in self._inputs.items()})
 
     def keeps_rows_apart(self, policy: ModelProto) -> bool:
-        """Whether every tensor that depends on the inputs grows with the batch, so that none sums it up.
+        """Whether every tensor that depends on the inputs holds, for a batch, just what it holds for each row alone.
 
-        Comparing outputs would not be enough: a maximum over the batch, say, may matter only on rare frames.
+        Comparing outputs would not be enough: a maximum over the batch, say, may show in them only on rare frames.
         """
         if any(attribute.HasField("g") for attribute in parts(policy, AttributeProto)):
             return False  # what a branch does cannot be seen from outside
@@ -176,16 +183,18 @@ class Trial:
         opened.graph.output.extend(ValueInfoProto(name=name) for name in names)
         try:
             run = _runner(opened, self._source)
-            one, three = self._run(run, 1), self._run(run, 3)
+            together, alone = self._run(run, np.s_[:3]), [self._run(run, np.s_[at : at + 1]) for at in range(3)]
         except InputError:
             return False
-        return all(name in one and three[name].size == 3 * one[name].size for name in names)
+        return together.keys() == set(names) and all(
+            agree(_contents(row[name] for row in alone), _contents([together[name]]), self._tolerance) for name in names
+        )
 
     def passes(self, policy: ModelProto, strict: bool = False) -> bool:
         """Whether a policy gives the original's outputs in batches of several sizes."""
         try:
             run = _runner(policy, self._source)
-            results = {rows: self._run(run, rows) for rows in BATCHES}
+            results = {rows: self._run(run, np.s_[-rows:]) for rows in BATCHES}
         except InputError:
             if strict:
                 raise

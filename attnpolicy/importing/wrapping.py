@@ -110,7 +110,8 @@ def move_inside(network: GraphProto) -> None:
     rename(network, lambda name: INSIDE + name)
     for node in parts(network, NodeProto):
         node.ClearField("name")
-    for value in (*parts(network, ValueInfoProto), *parts(network, TensorProto)):
+    named: list[ValueInfoProto | TensorProto] = [*parts(network, ValueInfoProto), *parts(network, TensorProto)]
+    for value in named:
         value.name = INSIDE + value.name
 
 
