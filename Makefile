@@ -7,10 +7,11 @@ demo: .venv/runtime-installed
 	$(BIN)/attnpolicy demo
 
 test: .venv/dev-installed
+	@if command -v npm >/dev/null; then cd examples/node && npm install --silent; fi  # without it, one test is skipped
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 protos: .venv/dev-installed
 	$(BIN)/python -m grpc_tools.protoc -Iattnpolicy/_rpc=protos --python_out=. --pyi_out=. protos/policy.proto

@@ -57,7 +57,7 @@ def write_int8(source: Path, path: Path, env: EnvSpec, episodes: int, watch: Cal
         if found.verdict != "pass":
             raise InputError(f"In int8 the policy is not shown to play as well. {found.reason}")
         check = Int8Check.model_validate(
-            {"agreement": agreement, "retention": found.retention, "interval": found.interval, "episodes": episodes}
+            {"agreement": agreement, "retention": found.figure, "interval": found.interval, "episodes": episodes}
         )
         onnx.helper.set_model_props(model, {METADATA_KEY: original.spec.changed(int8=check).model_dump_json()})
         scratch.write_bytes(model.SerializeToString())

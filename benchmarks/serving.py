@@ -35,7 +35,7 @@ from attnpolicy.envs import choose, open_worlds
 from attnpolicy.rollout import Game, rollout
 
 MANY = 32
-LOADS = ("one", "clients", "vector")
+LOADS = {"one": (1, 1), "clients": (MANY, 1), "vector": (1, MANY)}  # connections, and episodes on each
 INFER = "/inference.GRPCInferenceService/ModelInfer"
 CHANNEL = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]  # a connection for each client
 
@@ -76,6 +76,11 @@ class PeerClient:
         return values.reshape(len(frames), -1).argmax(axis=1).tolist()
 
 
+def task_on(policy):
+    episode = policy.episode()
+    return lambda frames, saliency: episode.act(frames[0], saliency=saliency)
+
+
 async def open_client(stack, kind, address, spec, count, blocking):
     """Return a function, blocking or not, from `count` frames and a kind of map to their actions."""
     if kind == "attnpolicy" and blocking:
@@ -83,8 +88,7 @@ async def open_client(stack, kind, address, spec, count, blocking):
         episodes = [policy.episode() for _ in range(count)]
         return lambda frames, saliency: [d.action for d in policy.act(episodes, frames, saliency=saliency)]
     if kind == "attnpolicy":
-        episode = (await stack.enter_async_context(await attnpolicy.connect_async(address))).episode()
-        return lambda frames, saliency: episode.act(frames[0], saliency=saliency)
+        return task_on(await stack.enter_async_context(await attnpolicy.connect_async(address)))
     client, plain = PeerClient(kind, spec, count), {"compression": None, "max_size": None, "proxy": None}
     if kind == "websocket" and blocking:
         link = stack.enter_context(websockets.sync.client.connect(f"ws://{address}", ping_interval=None, **plain))
@@ -155,7 +159,7 @@ async def measure(load, clients, frames, saliency, seconds):
             if (began := time.perf_counter()) > until:
                 return
             result = ask(frames[at % MANY : at % MANY + count], saliency)
-            if load == "clients":
+            if load in ("clients", "shared"):
                 await result
             times.append(time.perf_counter() - began)
 
@@ -193,7 +197,7 @@ def print_table(title, cells, rows, scenes):
                 for load in LOADS
             }
             p50, p99 = 1000 * np.percentile([t for times, _ in best["one"] for t in times], [50, 99])
-            rates = [np.median([rate for _, rate in best[load]]) for load in LOADS[1:]]
+            rates = [np.median([rate for _, rate in best[load]]) for load in ("clients", "vector")]
             figures[kind, form] = np.array([1 / p50, *rates])
             name = f"{scene[0]}{', map' if scene[1] else ''}" if len(figures) == 1 else ""
             print(f"| {name} | {kind}, {form} | {p50:.2f} / {p99:.2f} | {rates[0]:,.0f} | {rates[1]:,.0f} |")
@@ -224,10 +228,13 @@ async def main(arguments):
                 )
                 if (kind, form) == ("attnpolicy", "fp32"):
                     ours, first_answer = process, cold
-                for load, many, count in (("one", 1, 1), ("clients", MANY, 1), ("vector", 1, MANY)):
+                for load, (many, count) in LOADS.items():
                     clients[kind, form, settings, load] = [
                         await open_client(stack, kind, address, policy.spec, count, many == 1) for _ in range(many)
                     ]
+                if kind == "attnpolicy":  # an extra load, which the peers' rows have nothing like
+                    shared = await stack.enter_async_context(await attnpolicy.connect_async(address))
+                    clients[kind, form, settings, "shared"] = [task_on(shared) for _ in range(MANY)]
         turns = list(itertools.product(clients, scenes))
         for _ in range(arguments.rounds):  # short turns in random order, so that the machine's moods touch all alike
             for key, scene in random.sample(turns, len(turns)):
@@ -237,10 +244,12 @@ async def main(arguments):
         await asyncio.sleep(5)
         after, resident = usage(ours)
     print(f"attnpolicy: first answer {first_answer:.2f} s after starting; {resident:.0f} MB resident after the loads;")
-    print(f"{(after - before) / 5:.1%} of a core when idle, with {MANY + 2} connections open")
+    print(f"{(after - before) / 5:.1%} of a core when idle, with {MANY + 3} connections open")
     peers = [kind for kind in variants if kind != "attnpolicy"]
     own = [("attnpolicy", form) for form in reversed(files)]
     print_table("Peers on the fp32 file", cells, own + [(kind, "fp32") for kind in peers], scenes)
+    for key in (key for key in cells if key[:2] == own[0] and key[4] == "shared"):
+        print(f"32 tasks that share one connection, {key[3]}: {np.median([rate for _, rate in cells[key]]):,.0f} /s")
     if arguments.tuned:
         print_table("All on the int8 file", cells, [(kind, "int8") for kind in variants], scenes)
 

@@ -1,5 +1,6 @@
 """Turning a client's mistake into that call's status, a count and a line in the log."""
 
+import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
@@ -54,7 +55,10 @@ class Refusals:
     async def ending(self, context: Context) -> AsyncIterator[None]:
         """End the call if the block finds a mistake."""
         try:
-            yield
-        except MISTAKES as error:
-            refusal = self.note(error, context)
-            await context.abort(refusal.code, str(refusal)[:1000])
+            try:
+                yield
+            except MISTAKES as error:
+                refusal = self.note(error, context)
+                await context.abort(refusal.code, str(refusal)[:1000])
+        except grpc.aio.InternalError:  # the client left in the middle of a write, which deserves no traceback
+            raise asyncio.CancelledError from None

@@ -1,19 +1,12 @@
 """The docs' code runs, and their table of settings is whole."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 from attnpolicy.envs import describe
 from attnpolicy.training.recipes import make_plan, settings
 
 ROOT = Path(__file__).parents[1]
-
-
-def test_the_example_wins_a_game():
-    output = subprocess.check_output([sys.executable, ROOT / "examples" / "gymnasium_loop.py"], text=True)
-    assert re.fullmatch(r"Score: \+[1-9]\d?\n", output)
 
 
 def test_the_first_example_of_the_library_runs():

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from toys import flat, noise
 
 from attnpolicy import InputError
-from attnpolicy.frames import align, prepare, push
+from attnpolicy.area import resizer
+from attnpolicy.frames import align, prepare, push, unpack
 from attnpolicy.spec import FrameSpec
 
 SPEC = FrameSpec(height=84, width=84)
@@ -91,3 +92,24 @@ def test_any_frame_fits_any_spec(spec, height, width):
 def test_other_layouts_are_refused_with_the_fix(frame, fix):
     with pytest.raises(InputError, match=fix):
         prepare(SPEC, frame)
+
+
+@given(st.integers(1, 16), st.integers(1, 16), st.integers(50, 260), st.integers(50, 260), st.integers(0, 254))
+def test_the_quick_resize_gives_opencvs_bytes(height, width, rows, columns, darkest):
+    image = np.random.default_rng(rows).integers(darkest, 256, (5 * rows, 5 * columns), np.uint8)
+    for shape, size in ((image.shape, (5 * width, 5 * height)), ((210, 160), (64, 64)), ((240, 250), (width, height))):
+        part = image[: shape[0], : shape[1]]
+        assert np.array_equal(resizer(shape, *size)(part), cv2.resize(part, size, interpolation=cv2.INTER_AREA))
+
+
+@pytest.mark.parametrize("colour", ["grey", "rgb"])
+@pytest.mark.parametrize("resize", ["stretch", "pad", "crop"])
+def test_every_encoding_of_a_picture_is_prepared_alike(colour, resize):
+    spec = FrameSpec(height=64, width=64, colour=colour, resize=resize)
+    rgb = np.random.default_rng(0).integers(256, size=(480, 640, 3), dtype=np.uint8)
+    bgr, alpha, grey = rgb[..., ::-1], rgb[..., :1], rgb[..., 0]
+    forms = {"bgr": bgr, "rgba": np.dstack([rgb, alpha]), "bgra": np.dstack([bgr, alpha])}
+    for encoding, frame in (forms | {"png": cv2.imencode(".png", bgr)[1]}).items():
+        assert np.array_equal(prepare(spec, *unpack(frame, encoding)), prepare(spec, rgb))
+    for frame in (grey, alpha):
+        assert np.array_equal(prepare(spec, frame, "grey"), prepare(spec, np.dstack([grey] * 3)))

@@ -44,7 +44,7 @@ def test_the_parts_keep_apart(folder, banned):
 @pytest.mark.parametrize(
     ("code", "unwanted"),
     [
-        ("attnpolicy.connect", {"onnxruntime", "gymnasium", "ale_py"}),
+        ("attnpolicy.connect, attnpolicy.connect_async", {"onnxruntime", "gymnasium", "ale_py"}),
         ("attnpolicy.load('pong')", {"torch", "grpc", "ale_py"}),
         ("import attnpolicy.cli, attnpolicy.training.cli, attnpolicy.serving.cli", {"numpy", "torch", "grpc"}),
     ],
@@ -57,8 +57,11 @@ def test_only_what_is_used_is_imported(code, unwanted):
 def test_the_stubs_match_the_proto(tmp_path):
     arguments = [f"-Iattnpolicy/_rpc={ROOT / 'protos'}", f"--python_out={tmp_path}", f"--pyi_out={tmp_path}"]
     assert protoc.main(["protoc", *arguments, str(ROOT / "protos" / "policy.proto")]) == 0
-    for name in ("attnpolicy/_rpc/policy_pb2.py", "attnpolicy/_rpc/policy_pb2.pyi"):
-        assert (tmp_path / name).read_text() == (ROOT / name).read_text(), "run `make protos`"
+    stubs = tmp_path / "attnpolicy" / "_rpc"
+    inference = [f"-o{stubs / 'inference.binpb'}", str(ROOT / "protos" / "inference.proto")]
+    assert protoc.main(["protoc", arguments[0], *inference]) == 0
+    for made in stubs.iterdir():
+        assert made.read_bytes() == (ROOT / made.relative_to(tmp_path)).read_bytes(), "run `make protos`"
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
@@ -73,7 +76,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 
 def test_the_demo_runs_from_a_wheel_outside_the_checkout_without_torch(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__"))
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "runs", "node_modules", "*.egg-info", "__pycache__"))
     build = f"from setuptools import build_meta; build_meta.build_wheel({str(tmp_path)!r})"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     [wheel] = tmp_path.glob("*.whl")

@@ -1,73 +1,20 @@
-import signal
-import subprocess
-import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
-from queue import SimpleQueue
-from threading import Event
+"""The Play stream, as a client that knows only the .proto sees it."""
 
+import time
+from io import BytesIO
+
+import cv2
 import grpc
 import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from hypothesis import given
-from hypothesis import strategies as st
-from toys import CUE_SPEC, Recorder, flat, noise, serving
+from PIL import Image
+from serving_toys import Code, Echo, eventually, refusal, rgb, slow_echo, stream, write_counter
+from toys import Recorder, flat, noise, serving
 
-import attnpolicy
-from attnpolicy import InputError, ServerError
 from attnpolicy._rpc import policy_pb2 as pb
-from attnpolicy.local import LocalPolicy
-from attnpolicy.model import Outputs
-from attnpolicy.serving.server import resolve
-
-Code = grpc.StatusCode
-
-
-class Echo(Recorder):
-    """Its four values are the stack's four grey levels. White makes it fail."""
-
-    def __init__(self):
-        super().__init__(CUE_SPEC.changed(actions=tuple("abcd"), attention=False))
-        self.running, self.go = Event(), Event()
-        self.go.set()
-
-    def run(self, observations, attention=False):
-        self.batches.append(observations)
-        self.running.set()
-        self.go.wait()
-        if (observations == 255).any():
-            raise RuntimeError("a secret")
-        return Outputs(observations[:, :, 0, 0].astype(np.float32), None)
-
-
-def rgb(frame, saliency=0, episode=0, start=False, **changes):
-    fields = {"encoding": pb.ENCODING_RGB, "height": len(frame), "width": frame.shape[1], "data": frame.tobytes()}
-    return pb.Step(frame=pb.Frame(**fields | changes), saliency=saliency, episode=episode, start=start)
-
-
-@contextmanager
-def stream(address, options=()):
-    """A client that knows only the .proto. Yields a function from steps, or bytes, to decisions."""
-    requests = SimpleQueue()
-    with grpc.insecure_channel(address, options) as channel:
-        play = channel.stream_stream("/attnpolicy.v1.PolicyService/Play", None, pb.PlayResponse.FromString)
-        responses = play(iter(requests.get, None), timeout=60)
-
-        def ask(*steps, raw=None, wait=True, **fields):
-            requests.put(raw or pb.PlayRequest(steps=steps, **fields).SerializeToString())
-            return next(responses).decisions if wait else responses
-
-        yield ask
-        requests.put(None)
-
-
-def refusal(ask, *steps, **fields):
-    with pytest.raises(grpc.RpcError) as caught:
-        ask(*steps, **fields)
-    return caught.value.code(), caught.value.details()
+from attnpolicy.model import OnnxModel
+from attnpolicy.serving import messages, models
 
 
 @pytest.fixture(scope="module")
@@ -85,21 +32,116 @@ def test_interleaved_clients_keep_their_own_stacks_until_they_start_again(addres
         assert two(rgb(flat(40)))[0].values == [10, 20, 30, 40]
 
 
-@given(st.lists(st.tuples(st.sets(st.integers(0, 4)), st.sampled_from([None, 0, 1, 2]), st.booleans()), max_size=15))
-def test_any_interleaving_gives_the_local_policys_answers(address, calls):
-    with attnpolicy.connect(f"grpc://{address}/echo") as remote:
-        results = []
-        for policy in (remote, LocalPolicy("", Echo())):
-            episodes, values = [policy.episode() for _ in range(5)], []
-            for turn, (chosen, replaced, closed) in enumerate(calls):
-                if replaced is not None:
-                    if closed:
-                        episodes[replaced].close()
-                    episodes[replaced] = policy.episode()
-                decisions = policy.act([episodes[at] for at in chosen], [flat(5 * turn + at) for at in chosen])
-                values += [decision.values.tolist() for decision in decisions]
-            results.append(values)
-    assert results[0] == results[1]
+def test_a_recurrent_counter_counts_for_each_client_and_moves_with_its_state(tmp_path):
+    with serving({"n": OnnxModel(write_counter(tmp_path / "n.onnx"))}) as address:
+        with stream(address) as one, stream(address) as two:
+            counts = [ask(rgb(flat(0)))[0].values[0] for ask in (one, two, one, one, two)]
+            assert counts == [1, 1, 2, 3, 2]
+            assert one(rgb(flat(0), start=True))[0].values[0] == 1
+            [last] = two(rgb(flat(0), step={"reward": 5}))
+        with stream(address) as moved:
+            assert moved(rgb(flat(7), step={"state": last.state}))[0].values == [4, 5, 7]
+            assert "8 bytes" in refusal(moved, rgb(flat(7), step={"state": b"1"}))[1]
+
+
+def packed(image, suffix):
+    encoding = pb.ENCODING_PNG if suffix == ".png" else pb.ENCODING_JPEG
+    return pb.Step(frame=pb.Frame(encoding=encoding, data=cv2.imencode(suffix, image)[1].tobytes()))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        rgb(flat((255, 0, 0))),
+        rgb(flat((0, 0, 255)), encoding=pb.ENCODING_BGR),
+        rgb(np.full((5, 7, 4), (255, 0, 0, 9), np.uint8), encoding=pb.ENCODING_RGBA),
+        rgb(np.full((5, 7, 4), (0, 0, 255, 9), np.uint8), encoding=pb.ENCODING_BGRA),
+        rgb(flat(76)[..., 0], encoding=pb.ENCODING_GREY),
+        packed(flat((0, 0, 255)), ".png"),
+        packed(np.full((5, 7), 76 * 257, np.uint16), ".png"),
+        packed(flat((0, 0, 255), 2160, 3840), ".jpg"),
+    ],
+)
+def test_pure_red_is_grey_76_in_every_encoding(address, step):
+    with stream(address) as ask:
+        assert ask(step, model="echo")[0].values == [76] * 4
+
+
+def test_a_reply_names_its_frame_episode_version_and_time(address):
+    with stream(address) as ask:
+        steps = [rgb(flat(1), episode=episode, step={"frame_id": 2**60 + episode}) for episode in (7, 3)]
+        response = next(ask(*steps, model="echo", wait=False))
+    named = [(d.episode, d.frame_id - 2**60, d.model_version, d.outcome) for d in response.decisions]
+    assert named == [(7, 7, "1", pb.OUTCOME_FRESH), (3, 3, "1", pb.OUTCOME_FRESH)] and response.server_ms > 0
+
+
+@pytest.mark.parametrize("real_time", [False, True])
+def test_waiting_frames_are_all_answered_unless_the_stream_is_real_time(real_time):
+    model = slow_echo()
+    with serving({"echo": model}) as address, stream(address) as ask:
+        model.stall()
+        responses = ask(rgb(flat(1), step={"frame_id": 1}), real_time=real_time, wait=False)
+        assert model.running.wait(30)
+        for level, episode in ((2, 0), (3, 1), (4, 0), (5, 0)):
+            ask(rgb(flat(level), episode=episode, start=level == 2, step={"frame_id": level}), wait=False)
+        time.sleep(1)  # for all to arrive while the model is busy
+        model.go.set()
+        decisions = [next(responses).decisions[0] for _ in range(5)]
+        dropped = address.metric("attnpolicy_steps_total", {"model": "echo", "outcome": "dropped"})
+    assert [decision.frame_id for decision in decisions] == [1, 2, 3, 4, 5]
+    stale = [d.frame_id for d in decisions if d.outcome == pb.OUTCOME_DROPPED and not d.HasField("action")]
+    assert (stale, dropped, decisions[-1].values) == (([2, 4], 2, [5] * 4) if real_time else ([], 0, [2, 2, 4, 5]))
+
+
+def test_an_answer_past_its_deadline_has_no_action():
+    with serving({"echo": slow_echo()}) as address, stream(address) as ask:
+        [late] = ask(rgb(flat(1)), deadline_ms=1)
+        assert late.outcome == pb.OUTCOME_LATE and not late.HasField("action") and not late.values
+        assert ask(rgb(flat(2)), deadline_ms=60_000)[0].values == [1, 1, 1, 2]
+
+
+def test_episodes_finish_on_their_version_and_then_it_is_freed(monkeypatch):
+    monkeypatch.setattr(models, "LINGER_SECONDS", 0)
+    with serving({"echo": Echo("old")}) as address, stream(address) as ask:
+        served = address.models["echo"]
+        ask(rgb(flat(1)))
+        served.swap(Echo("new", height=20))
+        old, new = ask(rgb(flat(2)), rgb(flat(9), episode=1))
+        assert (old.model_version, old.values, new.model_version) == ("old", [1, 1, 1, 2], "new")
+        assert ask(rgb(flat(3), episode=2, step={"model_version": "old"}))[0].model_version == "old"
+        ask(finished=[0, 2])
+        eventually(lambda: list(served.versions) == ["new"])
+        assert address.metric("attnpolicy_episodes") == 1
+
+
+def test_a_small_file_cannot_stand_for_too_many_pixels(address, monkeypatch):
+    huge = BytesIO()
+    Image.new("1", (9000, 9000)).save(huge, "PNG")
+    with stream(address) as ask:
+        code, details = refusal(ask, rgb(flat(1), encoding=pb.ENCODING_PNG, data=huge.getvalue()), model="echo")
+    assert code == Code.INVALID_ARGUMENT and "16,777,216 pixels" in details
+    monkeypatch.setattr(messages, "MAX_MAP_BYTES", 1000)
+    with stream(address) as ask:
+        steps = [rgb(flat(1), pb.SALIENCY_ATTENTION, episode) for episode in (0, 1)]
+        assert refusal(ask, *steps, model="cue")[0] == Code.RESOURCE_EXHAUSTED
+
+
+@pytest.mark.parametrize("real_time", [False, True])
+def test_the_server_stops_reading_from_a_client_that_does_not_read_and_then_frees_its_place(real_time):
+    sent = []
+
+    def requests():
+        step = rgb(flat(1, 100, 100), pb.SALIENCY_ATTENTION)
+        while len(sent) < 20_000:
+            sent.append(1)
+            yield pb.PlayRequest(steps=[step], real_time=real_time).SerializeToString()
+
+    with serving({"cue": Recorder()}, idle_seconds=1) as address, grpc.insecure_channel(address) as channel:
+        call = channel.stream_stream("/attnpolicy.v1.PolicyService/Play")(requests())
+        eventually(lambda: address.metric("attnpolicy_episodes") == 1)
+        eventually(lambda: address.metric("attnpolicy_streams") == address.metric("attnpolicy_episodes") == 0)
+        assert len(sent) < 10_000
+        call.cancel()
 
 
 def test_a_raw_1080p_frame_gets_an_action_and_a_map_of_its_own_size(address):
@@ -112,6 +154,7 @@ def test_a_raw_1080p_frame_gets_an_action_and_a_map_of_its_own_size(address):
     assert seen[250, 1600] == 250 and seen[800, 300] == 0
 
 
+HALF_A_PNG = packed(noise(0), ".png").frame.data[:2000]
 MISTAKES = [
     ([rgb(flat(1), height=21)], {}, Code.INVALID_ARGUMENT, "1890 bytes of uint8, but this is 1800"),
     ([rgb(flat(1).astype(np.float32))], {}, Code.INVALID_ARGUMENT, "float32"),
@@ -121,6 +164,11 @@ MISTAKES = [
     ([rgb(flat(1), encoding=0)], {}, Code.INVALID_ARGUMENT, "set ENCODING_RGB"),
     ([rgb(flat(1), encoding=pb.ENCODING_PREPARED)], {}, Code.INVALID_ARGUMENT, "[1, 12, 12]"),
     ([rgb(flat(1), saliency=9)], {}, Code.INVALID_ARGUMENT, "no saliency 9"),
+    ([rgb(flat(1), encoding=pb.ENCODING_JPEG)], {}, Code.INVALID_ARGUMENT, "not a JPEG"),
+    ([rgb(flat(1), encoding=pb.ENCODING_PNG, data=HALF_A_PNG)], {}, Code.INVALID_ARGUMENT, "complete"),
+    ([rgb(flat(1), step={"reward": float("nan")})], {}, Code.INVALID_ARGUMENT, "finite"),
+    ([rgb(flat(1))], {"deadline_ms": -1}, Code.INVALID_ARGUMENT, "deadline"),
+    ([rgb(flat(1), step={"model_version": "0", "only_newest": True})], {}, Code.ABORTED, "newest"),
     ([rgb(flat(1))] * 2, {}, Code.INVALID_ARGUMENT, "same `episode`"),
     ([], {}, Code.INVALID_ARGUMENT, "no steps"),
     ([], {"raw": b"\xff\xff\xff"}, Code.INVALID_ARGUMENT, "not a message"),
@@ -147,12 +195,11 @@ def test_too_large_a_message_is_refused(address):
 
 
 def test_clients_that_wait_together_share_a_batch_and_only_the_faulty_one_fails():
-    model = Echo()
+    model = slow_echo()
     with serving({"echo": model}) as address, stream(address) as a, stream(address) as b, stream(address) as c:
         for ask in (a, b, c):
             ask(rgb(flat(1)))
-        model.go.clear()
-        model.running.clear()
+        model.stall()
         first = a(rgb(flat(2)), wait=False)
         assert model.running.wait(30)
         second, third = b(rgb(flat(3)), wait=False), c(rgb(flat(255)), wait=False)
@@ -173,28 +220,6 @@ def test_a_full_server_refuses_streams_and_still_answers_health_checks():
         assert first(rgb(flat(2)))[0].values == [1, 1, 1, 2]
 
 
-def test_episodes_are_limited_and_finished_ones_make_room():
-    with serving({"echo": Echo()}, episodes=3) as address, attnpolicy.connect(address) as policy:
-        for level in range(10):
-            with policy.episode() as episode:
-                assert episode.act(flat(level)).values.tolist() == [level] * 4
-        with pytest.raises(ServerError, match="at most 3 episodes") as caught:
-            policy.act([policy.episode() for _ in range(4)], [flat(0)] * 4)
-        assert caught.value.code == "RESOURCE_EXHAUSTED"
-        assert len(policy.act([policy.episode() for _ in range(3)], [flat(0)] * 3)) == 3
-
-
-def test_an_idle_stream_expires_and_our_client_carries_its_episode_on():
-    with serving({"echo": Echo()}, idle_seconds=0.5) as address, stream(address) as ask:
-        with attnpolicy.connect(address) as policy, policy.episode() as episode:
-            episode.act(flat(1))
-            assert policy._stream.ended.wait(30)
-            assert episode.act(flat(2)).values.tolist() == [1, 1, 1, 2]
-        time.sleep(0.5)
-        code, details = refusal(ask, rgb(flat(1)))
-    assert code == Code.DEADLINE_EXCEEDED and "new stream" in details
-
-
 def test_a_quiet_stream_survives_its_keepalives(address):
     """gRPC's default throws a client off at its third ping within five minutes, whatever their spacing."""
     options = [("grpc.keepalive_time_ms", 100), ("grpc.http2.max_pings_without_data", 0)]
@@ -204,93 +229,9 @@ def test_a_quiet_stream_survives_its_keepalives(address):
         assert ask(rgb(flat(2)))[0].values == [1, 1, 1, 2]
 
 
-def test_a_stalled_server_times_out_and_its_late_answer_is_never_used():
-    model = Echo()
-    with serving({"echo": model}) as address, attnpolicy.connect(address, timeout=2) as policy:
-        episode = policy.episode()
-        episode.act(flat(1))
-        model.go.clear()
-        with pytest.raises(ServerError, match="DEADLINE_EXCEEDED: no answer in 2 s"):
-            episode.act(flat(2))
-        model.go.set()
-        assert episode.act(flat(3)).values.tolist() == [1, 1, 1, 3]
-
-
-def test_an_episode_never_goes_on_with_other_weights():
-    with serving({"echo": Echo()}) as address:
-        policy = attnpolicy.connect(address)
-        episode = policy.episode()
-        episode.act(flat(1))
-    port = int(address.rpartition(":")[2])
-    with serving({"echo": Echo()}, port, version="2"), policy, pytest.raises(ServerError, match="now version 2"):
-        episode.act(flat(2))
-
-
-def test_threads_can_share_one_connection(address):
-    def last_stack(level):
-        with policy.episode() as episode:
-            return [episode.act(flat(level + step)).values.tolist() for step in range(20)][-1]
-
-    with attnpolicy.connect(address, model="echo") as policy, ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(last_stack, [0, 50, 100, 150])) == [list(range(n + 16, n + 20)) for n in (0, 50, 100, 150)]
-
-
-def test_connect_explains_itself(address):
-    with pytest.raises(ServerError, match="Did you mean 'cue'") as caught:
-        attnpolicy.connect(f"grpc://{address}/cuee")
-    assert caught.value.code == "NOT_FOUND"
-    with pytest.raises(InputError, match="HOST:PORT"):
-        attnpolicy.connect("127.0.0.1")
-    with serving({"echo": Echo()}) as stopped:
-        pass
-    with pytest.raises(ServerError, match="Is `attnpolicy serve` running"):
-        attnpolicy.connect(stopped)
-
-
-def test_forked_workers_finish_after_the_parent_used_grpc(address):
-    script = f"""
-import multiprocessing, numpy, attnpolicy
-def work(level):
-    with attnpolicy.connect("{address}/echo") as policy:
-        return int(policy.episode().act(numpy.full((8, 8, 3), level, numpy.uint8)).values[0])
-work(0)
-with multiprocessing.get_context("fork").Pool(2) as pool:
-    print(pool.map(work, [1, 2, 3]))
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
-    assert done.stdout == "[1, 2, 3]\n", done.stderr
-
-
-def test_only_loopback_is_allowed_without_the_flag():
-    assert resolve("localhost:5", insecure=False) == ("127.0.0.1", 5)
-    assert resolve("0.0.0.0:5", insecure=True) == ("0.0.0.0", 5)  # resolving binds nothing
-    with pytest.raises(InputError, match="--insecure"):
-        resolve("0.0.0.0:5", insecure=False)
-
-
-def test_the_command_serves_rests_keeps_its_port_and_stops(start, cli, cue_file):
-    with start("serve", "pong", cue_file, "--listen", "127.0.0.1:0") as server:
-        try:
-            line = server.stdout.readline()
-            assert line.startswith("Serving pong, cue at grpc://127.0.0.1:")
-            address = line.split("//")[1].strip()
-            assert "in use" in cli("serve", "pong", "--listen", address, status=2)
-            local = attnpolicy.load("pong").episode()
-            with attnpolicy.connect(f"{address}/pong") as policy, policy.episode() as remote:
-                ours, theirs = (episode.act(noise(0), saliency="attention") for episode in (local, remote))
-                assert np.array_equal(ours.values, theirs.values) and np.array_equal(ours.saliency, theirs.saliency)
-                if sys.platform == "linux":  # a spinning thread would take all of the 200 ticks that pass
-
-                    def ticks():
-                        return sum(map(int, Path(f"/proc/{server.pid}/stat").read_text().split()[13:15]))
-
-                    before = ticks()
-                    for _ in range(20):
-                        remote.act(noise(0))
-                        time.sleep(0.1)
-                    assert ticks() - before < 50
-                server.send_signal(signal.SIGTERM)
-                assert server.communicate(timeout=30) == ("", None) and server.returncode == 0
-        finally:
-            server.kill()
-    assert "both be served as 'pong'" in cli("serve", "pong", "pong", "--listen", "127.0.0.1:0", status=2)
+def test_a_step_after_idle_expiry_is_told_to_start_again():
+    with serving({"echo": Echo()}, idle_seconds=0.3) as address, stream(address) as ask:
+        ask(rgb(flat(1)))
+        eventually(lambda: address.metric("attnpolicy_streams") == 0)
+        code, details = refusal(ask, rgb(flat(1)))
+    assert code == Code.DEADLINE_EXCEEDED and "new stream" in details
