@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     from .core import during as during
     from .functions import from_function as from_function
     from .kinds import Kind as Kind
-    from .legacy import GaussianNoise as GaussianNoise
-    from .legacy import Tint as Tint
 
 # Imported on first use, because `attnpolicy --help` imports this package for its command.
 _HOMES = {
@@ -27,8 +25,6 @@ _HOMES = {
     "during": "core",
     "from_function": "functions",
     "Kind": "kinds",
-    "GaussianNoise": "legacy",
-    "Tint": "legacy",
 }
 
 if not TYPE_CHECKING:

@@ -64,14 +64,14 @@ CATALOGUE = {
     **_family(
         "colour",
         (colour.tint, "A tint on {} of the frames", FRAMES, 0, 1, (0.1, 0.25, 0.5, 0.75, 1)),
-        (colour.hue_rotation, "Hues turned by {} degrees", "degrees", 0, 180, (15, 30, 45, 60, 90), -180),
+        (colour.hue_rotation, "Hues turned by {} degrees", "degrees", 0, 180, (24, 32, 56, 71, 90), -180),
         (colour.saturation, "Saturation times {}", "factor", 1, 0, (0.8, 0.6, 0.4, 0.2, 0), 5),
         (colour.brightness, "Brightness changed by {}", RANGE, 0, 1, (0.1, 0.2, 0.3, 0.4, 0.5), -1),
-        (colour.darkness, "Darker by {}", "share of each value lost", 0, 1, (0.2, 0.3, 0.4, 0.5, 0.6)),
+        (colour.darkness, "Darker by {}", "share of each value lost", 0, 1, (0.14, 0.19, 0.32, 0.4, 0.49)),
         (colour.contrast, "Contrast times {}", "factor", 1, 0, (0.4, 0.3, 0.2, 0.1, 0.05), 5),
-        (colour.gamma, "Gamma {}", "exponent", 1, 8, (1.2, 1.4, 1.6, 2, 3), 0.125),
-        (colour.flicker, "Flicker of up to {}", "largest change in gain", 0, 1, (0.1, 0.2, 0.3, 0.4, 0.5)),
-        (colour.vignette, "Corners {} stops darker", "stops", 0, 10, (1, 2, 3, 4, 5)),
+        (colour.gamma, "Gamma {}", "exponent", 1, 8, (1.3, 1.4, 1.7, 1.9, 2.3), 0.125),
+        (colour.flicker, "Flicker of up to {}", "largest change in gain", 0, 1, (0.3, 0.4, 0.7, 0.89, 1)),
+        (colour.vignette, "Corners {} stops darker", "stops", 0, 10, (0.58, 0.8, 1.5, 2, 2.8)),
     ),
     **_family(
         "optics",
@@ -83,12 +83,12 @@ CATALOGUE = {
     **_family("optics", (optics.jpeg, "JPEG at quality {}", "quality", 100, 1, (25, 18, 15, 10, 7)), whole=True),
     **_family(
         "scene",
-        (scene.occlusion, "{} of the frame hidden", "share of the area", 0, 1, (0.02, 0.04, 0.08, 0.16, 0.3)),
-        (scene.fog, "Fog of depth {}", "optical depth", 0, 5, (0.2, 0.4, 0.6, 0.9, 1.3)),
-        (scene.snow, "Snow, {} of a blizzard", "share of a blizzard", 0, 1, (0.1, 0.2, 0.35, 0.5, 0.7)),
+        (scene.occlusion, "{} of the frame hidden", "share of the area", 0, 1, (0.025, 0.042, 0.12, 0.18, 0.26)),
+        (scene.fog, "Fog of depth {}", "optical depth", 0, 5, (0.1, 0.14, 0.25, 0.32, 0.42)),
+        (scene.snow, "Snow, {} of a blizzard", "share of a blizzard", 0, 1, (0.065, 0.1, 0.22, 0.3, 0.4)),
         (scene.background, "Another background, opacity {}", "opacity", 0, 1, (0.2, 0.4, 0.6, 0.8, 1)),
     ),
-    **_family("scene", (scene.distractors, "Moving shapes: {}", "shapes", 0, 200, (2, 4, 8, 16, 32)), whole=True),
+    **_family("scene", (scene.distractors, "Moving shapes: {}", "shapes", 0, 200, (4, 8, 20, 33, 53)), whole=True),
     **_family(
         "camera",
         (camera.shift, "Shifted by {}%", SIDE, 0, 50, (1, 2, 4, 8, 16)),
@@ -116,6 +116,14 @@ CATALOGUE = {
         alters="actions",
     ),
 }
+
+
+def select(names: Iterable[str]) -> list[Kind]:
+    """The kinds that are named, themselves or by their family."""
+    names, known = set(names), {*CATALOGUE, *(kind.family for kind in CATALOGUE.values())}
+    if unknown := names - known:
+        raise UnknownNameError("perturbation or family", min(map(str, unknown)), known)
+    return [kind for kind in CATALOGUE.values() if {kind.name, kind.family} & names]
 
 
 def make(name: str, strength: float | None = None, *, severity: int | None = None, **options: object) -> Perturbation:

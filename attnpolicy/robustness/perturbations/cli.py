@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from attnpolicy.errors import InputError, UnknownNameError
+from attnpolicy.errors import InputError
 
 if TYPE_CHECKING:
     from .kinds import Kind
@@ -20,18 +20,14 @@ def perturbations(
     sheet: Annotated[Path | None, typer.Option(help="Draw a contact sheet: .png, .jpg or .webp.")] = None,
     frames: Annotated[Path | None, typer.Option(help="Draw it from an image, a video, a folder or an .npz.")] = None,
     env: Annotated[
-        str | None, typer.Option(help="Draw it from a Gymnasium id.", show_default="ALE/MsPacman-v5")
+        str | None, typer.Option(help="Draw it from a Gymnasium id.", show_default="ALE/Frostbite-v5")
     ] = None,
     size: Annotated[int, typer.Option(min=48, max=640, help="The longer side of each picture in it.")] = 160,
 ) -> None:
     """List the perturbations with their units and severities, and draw a contact sheet of them."""
-    from .catalogue import CATALOGUE
+    from .catalogue import CATALOGUE, select
 
-    known = {*CATALOGUE, *(kind.family for kind in CATALOGUE.values())}
-    for name in names or ():
-        if name not in known:
-            raise UnknownNameError("perturbation or family", name, known)
-    kinds = [kind for kind in CATALOGUE.values() if not names or {kind.name, kind.family} & set(names)]
+    kinds = select(names or CATALOGUE)
     if frames and env:
         raise InputError("Draw the sheet from --frames or from --env, not both.")
     if sheet is None and (frames or env):
@@ -39,7 +35,7 @@ def perturbations(
     if sheet is None:
         _list(kinds)
     else:
-        _draw(kinds, sheet, frames, env or "ALE/MsPacman-v5", size)
+        _draw(kinds, sheet, frames, env or "ALE/Frostbite-v5", size)
 
 
 def _list(kinds: list["Kind"]) -> None:
@@ -74,5 +70,5 @@ def _draw(kinds: list["Kind"], path: Path, recording: Path | None, env_id: str, 
     if not rows:
         raise InputError("Timing perturbations do not show in a still picture. Name others as well.")
     with replacing(path) as scratch:
-        contact_sheet(rows, sample_frame(recording, env_id), size).save(scratch, quality=85)
+        contact_sheet(rows, sample_frame(recording, env_id), size).save(scratch, quality=70)
     say(f"Sheet: {path.absolute()}")

@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import index as integer
@@ -24,7 +25,7 @@ MAX_PARTS = 100
 COMPOSITION = Kind(
     "composition",
     "composition",
-    lambda value, *_: value,
+    copy,  # never called: the parts do the work
     "",
     "share of each part's strength",
     0,
@@ -79,7 +80,7 @@ class Perturbation:
         if share == 1:
             return self
         strength = self.kind.neutral + share * (self.strength - self.kind.neutral)
-        return self.with_strength(round(strength) if self.kind.whole else strength)
+        return self.with_strength(round(strength) if self.kind.whole else float(f"{strength:.12g}"))
 
     def layers(self) -> Iterator["Perturbation"]:
         """The single perturbations that this one amounts to, in order."""
@@ -122,6 +123,8 @@ def during(perturbation: Perturbation, first: int, last: int) -> Perturbation:
 
 def compose(*perturbations: Perturbation) -> Perturbation:
     """Apply several, first to last. Each keeps the draws that it has alone."""
+    if not all(isinstance(given, Perturbation) for given in perturbations):
+        raise InputError("Compose takes perturbations. Use make(name) for a name, and from_function(f) for a function.")
     parts = tuple(layer for perturbation in perturbations for layer in perturbation.layers())
     if not 1 <= len(parts) <= MAX_PARTS:
         raise InputError(f"Compose 1 to {MAX_PARTS} perturbations, not {len(parts)}.")

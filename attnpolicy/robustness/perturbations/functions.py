@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from .kinds import Kind, Moment
 
 @dataclass(frozen=True)
 class _Checked:
-    function: Callable[..., object]
+    function: Callable[..., object] = field(hash=False)  # a callable object may have no hash
     name: str
     takes_strength: bool
 

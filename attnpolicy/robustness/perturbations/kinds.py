@@ -82,7 +82,7 @@ class Kind:
             if not self.whole:
                 return float(strength)
             if strength == round(strength):
-                return round(strength)
+                return round(float(strength))
         number = "a whole number" if self.whole else "a number"
         raise InputError(
             f"The strength of {self.name} ({self.unit}) is {number} from {low:g} to {high:g}, not {strength!r:.50}."

@@ -33,7 +33,8 @@ def _normal_table(mean: float, deviation: float) -> NDArray[np.int16]:
 
 def gaussian_noise(frame: Pixels, sigma: float, moment: Moment) -> Pixels:
     noise = _normal_table(0, 255 * sigma).take(_bits(frame, moment), mode="wrap")
-    return cast(Pixels, cv2.add(frame, noise, dtype=cv2.CV_8U))  # saturates at 0 and 255
+    noise += frame
+    return noise.clip(np.int16(0), np.int16(255), out=noise).astype(np.uint8)
 
 
 def speckle_noise(frame: Pixels, sigma: float, moment: Moment) -> Pixels:

@@ -7,12 +7,14 @@ from typing import Annotated, Literal, cast
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
 from attnpolicy.frames import Floats, Pixels
 
 from .kinds import Moment, in_pixels
 
+HALVING = 0.25  # the variance of the blur that halving and doubling add, in halved pixels
 Degrees = Annotated[float, Field(ge=-360, le=360)] | Literal["random"]
 
 
@@ -41,13 +43,9 @@ def _coarsely(frame: Pixels, size: float, enough: float, blur: Callable[[Pixels,
     return np.ascontiguousarray(_resize(half, even.shape[1], even.shape[0], cv2.INTER_LINEAR)[:height, :width])
 
 
-def _filter(frame: Pixels, kernel: Floats) -> Pixels:
-    return cast(Pixels, cv2.filter2D(frame, -1, kernel, borderType=cv2.BORDER_REPLICATE))
-
-
 def gaussian_blur(frame: Pixels, percent: float, moment: Moment) -> Pixels:
     def blur(image: Pixels, sigma: float) -> Pixels:
-        sigma = (sigma**2 - (0 if image is frame else 0.25)) ** 0.5  # halving and doubling blur by this much
+        sigma = (sigma**2 - (0 if image is frame else HALVING)) ** 0.5
         taps = cv2.getGaussianKernel(2 * math.ceil(3 * sigma) + 1, max(sigma, 0.01), cv2.CV_32F)
         return cast(Pixels, cv2.sepFilter2D(image, -1, taps, taps, borderType=cv2.BORDER_REPLICATE))
 
@@ -58,12 +56,16 @@ def gaussian_blur(frame: Pixels, percent: float, moment: Moment) -> Pixels:
 def _disc(radius: float) -> Floats:
     """With a soft edge, so that every radius gives its own blur."""
     steps = np.arange(-math.ceil(radius - 0.5), math.ceil(radius - 0.5) + 1)
-    cover = (radius + 0.5 - np.hypot(steps, steps[:, None])).clip(1e-9, 1).round(9)
+    cover = (radius + 0.5 - np.hypot(steps, steps[:, None])).clip(0, 1)
     return cast(Floats, (cover / cover.sum()).astype(np.float32))
 
 
 def defocus_blur(frame: Pixels, percent: float, moment: Moment) -> Pixels:
-    return _coarsely(frame, in_pixels(percent, frame), 3, lambda image, radius: _filter(image, _disc(radius)))
+    def blur(image: Pixels, radius: float) -> Pixels:
+        disc = _disc((radius**2 - (0 if image is frame else 4 * HALVING)) ** 0.5)  # its variance is radius² / 4
+        return cast(Pixels, cv2.filter2D(image, -1, disc, borderType=cv2.BORDER_REPLICATE))
+
+    return _coarsely(frame, in_pixels(percent, frame), 2.25, blur)
 
 
 def motion_blur(frame: Pixels, percent: float, moment: Moment, *, angle: Degrees = "random") -> Pixels:
@@ -88,9 +90,16 @@ def jpeg(frame: Pixels, quality: int, moment: Moment) -> Pixels:
 
 
 def pixelation(frame: Pixels, percent: float, moment: Moment) -> Pixels:
-    """Each block takes the mean of its pixels."""
-    height, width = frame.shape[:2]
+    """Each block takes the mean of its pixels. For a size between two whole ones, blocks are of both."""
     block = max(1, in_pixels(percent, frame))
-    small = _resize(frame, round(width / block), round(height / block), cv2.INTER_AREA)
-    wide = _resize(small, width, len(small), cv2.INTER_NEAREST_EXACT)
-    return wide.take((2 * np.arange(height) + 1) * len(small) // (2 * height), axis=0)  # whole rows are quick to copy
+    rows, columns = (np.append(np.arange(0.5, side, block).astype(np.intp), side) for side in frame.shape[:2])
+    least = int(block)
+
+    def shrink(image: Pixels, edges: NDArray[np.intp]) -> Pixels:
+        """Average the first and last square that fit in each block. Whole rows are quick, so columns are turned."""
+        first, last = image.take(edges[:-1], axis=0), image.take(np.maximum(edges[1:] - least, edges[:-1]), axis=0)
+        return cast(Pixels, cv2.addWeighted(first, 0.5, last, 0.5, 0))
+
+    squares = cast(Pixels, cv2.blur(frame, (least, least), anchor=(0, 0), borderType=cv2.BORDER_REPLICATE))
+    turned = shrink(cast(Pixels, cv2.transpose(shrink(squares, rows))), columns).repeat(np.diff(columns), axis=0)
+    return cast(Pixels, cv2.transpose(turned).repeat(np.diff(rows), axis=0))

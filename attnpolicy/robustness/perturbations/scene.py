@@ -122,7 +122,7 @@ def snow(frame: Pixels, amount: float, moment: Moment) -> Pixels:
     return cast(Pixels, cv2.add(hazy, cv2.cvtColor(cv2.max(far, near), cv2.COLOR_GRAY2RGB), dst=hazy))
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=8)
 def _pictures(path: str, height: int, width: int) -> tuple[list[Pixels], bool]:
     """As many as fit in `BACKGROUND_BYTES`, cropped to fill the frame, and whether they are a film."""
     recording, pictures = open_recording(path, any_images=True), []
