@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 from natsort import natsorted, ns
-from PIL import Image, ImageSequence
+from PIL import Image
 
 from attnpolicy.arrays import ArrayFile
 from attnpolicy.arrays import write_recording as write_recording
@@ -26,6 +26,16 @@ SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", 
 UNDECODED = {".heic", ".heif", ".jxl", ".dng", ".exr"}  # pictures too, so never passed over as stray files
 MAX_IMAGE_PIXELS = MAX_SIDE**2  # above a phone's 50 megapixels
 MAX_IMAGE_BYTES = 2**29
+UNDECODABLE = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    LookupError,
+    TypeError,
+    Warning,
+    Image.DecompressionBombError,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +127,8 @@ def _open_folder(path: Path, folder: Path, pattern: str, any_images: bool) -> Re
         raise InputError(f"{path} holds no images.{other}")
     # 1.25 comes before 1.5, unless a name such as 1.10 shows that the point only parts two counters.
     decimal = not any(re.search(r"\d\.\d+0(?!\d)", image.stem) for image in images)
-    images = natsorted(images, key=lambda image: image.stem, alg=ns.IGNORECASE | (ns.FLOAT | ns.NOEXP) * decimal)
+    padded = partial(re.sub, r"(?<=\d)\.\d+", lambda fraction: fraction[0].ljust(30 * decimal, "0"))
+    images = natsorted(images, key=lambda image: padded(image.stem), alg=ns.IGNORECASE)
     if any_images:
         return replace(_open_images(path, images), frames=lambda: (page for image in images for page in _pages(image)))
     _require_one_sequence(folder, images)
@@ -150,12 +161,22 @@ def _open_images(path: Path, images: Sequence[Path]) -> Recording:
     return Recording(path, partial(_one_size, images, _pages), length=length)
 
 
+def _as_tiff(path: Path, picture: Image.Image, mode: str | None = None) -> bytes:
+    """One picture in a form that `decode` takes, so that all are turned into frames alike."""
+    _require_size(path, picture.height, picture.width, MAX_IMAGE_PIXELS)
+    picture.convert(mode).save(file := BytesIO(), "TIFF", compression="raw")
+    return file.getvalue()
+
+
 def _pages(path: Path) -> Generator[Pixels]:
     """An image, or each picture of an animation or a TIFF stack."""
     try:
         if not path.is_file() or path.stat().st_size > MAX_IMAGE_BYTES:
             raise InputError(f"{path} is not an image file of at most {MAX_IMAGE_BYTES >> 20} MB.")
         data = path.read_bytes()
+        if data.startswith(b"P5"):  # a grey PGM, whose 16 bits Pillow widens to 32
+            with Image.open(BytesIO(data), formats=["PPM"]) as grey:
+                data = _as_tiff(path, grey, "I;16" if grey.mode == "I" else None)
         first = decode(data, FORMATS, str(path), MAX_IMAGE_PIXELS)
         _require_size(path, first.shape[0], first.shape[1], MAX_IMAGE_PIXELS)
         with Image.open(BytesIO(data), formats=FORMATS) as image:
@@ -166,11 +187,9 @@ def _pages(path: Path) -> Generator[Pixels]:
                 count = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)  # a phone's JPEG holds previews
             yield first
             for number in range(1, count):
-                page = ImageSequence.Iterator(image)[number]
-                _require_size(path, page.height, page.width, MAX_IMAGE_PIXELS)
-                page.copy().save(plain := BytesIO(), "TIFF", compression="raw")
-                yield decode(plain.getvalue(), ["TIFF"], str(path), MAX_IMAGE_PIXELS)
+                image.seek(number)
+                yield decode(_as_tiff(path, image), ["TIFF"], str(path), MAX_IMAGE_PIXELS)
     except InputError:
         raise
-    except (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, UserWarning) as error:
+    except UNDECODABLE as error:
         raise InputError(f"{path} cannot be read: {error}. Is the file complete?") from None

@@ -103,7 +103,7 @@ class _Child(NamedTuple):
 
 @contextmanager
 def _child(job: str, path: Path) -> Iterator[_Child]:
-    command = [sys.executable, "-P", "-u", "-m", __name__, job, path.absolute()]  # absolute, so never read as a URL
+    command = [sys.executable, "-P", "-u", "-m", __name__, job, str(path.absolute())]  # so never read as a URL
     with TemporaryDirectory() as folder:
         name = Path(folder, "log")
         with (
