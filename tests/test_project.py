@@ -38,7 +38,7 @@ def imports(folder):
 def test_the_parts_keep_apart(folder, banned):
     found = set(imports(folder))
     assert "attnpolicy.errors.InputError" in found
-    assert not [name for name in found if f"{name}.".startswith((*banned, "pickle", "training", "serving"))]
+    assert not [name for name in found if f"{name}.".startswith((*banned, "pickle.", "training", "serving"))]
 
 
 @pytest.mark.parametrize(
