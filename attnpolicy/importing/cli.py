@@ -24,8 +24,8 @@ def import_policy(
         typer.Option(metavar="ID", help="The Gymnasium id that it plays. Ends the import with a short game."),
     ] = None,
     pixel_range: Annotated[str | None, _option("Frames", "1|255", "White, for a float input.")] = None,
-    mean: Annotated[str | None, _option("Frames", "R,G,B", "Subtracted from pixels in that range.")] = None,
-    std: Annotated[str | None, _option("Frames", "R,G,B", "What they are then divided by.")] = None,
+    mean: Annotated[str | None, _option("Frames", "A,B,C", "Subtracted from pixels in that range.")] = None,
+    std: Annotated[str | None, _option("Frames", "A,B,C", "What they are then divided by.")] = None,
     colour: Annotated[str | None, _option("Frames", "grey|rgb|bgr", "The channels.", "rgb for 3, 6, 9...")] = None,
     resize: Annotated[str | None, _option("Frames", "stretch|pad|crop", "How frames fit.", "stretch")] = None,
     padding: Annotated[str | None, _option("Frames", "zeros|repeat", "The stack before frame one.", "zeros")] = None,
@@ -52,6 +52,8 @@ def import_policy(
     spec, frames = done.spec, done.spec.frames
     say(f"Network  {done.reading}")
     say(f"Frames   {frames.width} wide, {frames.height} high, {colour or frames.colour}, by {frames.resize}")
+    if frames.colour == "rgb" and colour is None:
+        say(f"         If its channels are {frames.stack * 3} grey frames instead, pass --colour grey.", "yellow")
     say(f"Stack    {frames.stack}, oldest first; padding: {frames.padding}")
     say(f"Actions  {', '.join(spec.actions)}")
     say(f"Batches  {'any size' if done.batched else 'any size, but one row at a time: the graph allows no more'}")

@@ -183,7 +183,7 @@ def constants(ports: Sequence[Port], hints: Hints) -> Arrays:
     """The inputs that the user holds at one value."""
     by_name = {port.name: port for port in ports}
     if unknown := sorted(hints.constant.keys() - by_name.keys()):
-        raise UnknownNameError("other input", unknown[0], by_name)
+        raise InputError(f"{unknown[0]!r} is not among the network's other inputs, which are {list(by_name)}.")
     return {name: by_name[name].filled(value) for name, value in hints.constant.items()}
 
 

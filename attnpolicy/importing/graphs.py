@@ -40,7 +40,7 @@ def read_onnx(path: Path, data: bytes) -> tuple[ModelProto, set[Path]]:
         model = ModelProto.FromString(data)
     except DecodeError:
         model = ModelProto()
-    if not model.graph.node or not model.opset_import:
+    if not model.graph.node or not model.opset_import or any(map(_garbled, parts(model, Message))):
         raise InputError(
             f"{path} is neither an ONNX model nor a Stable-Baselines3 zip; is the file complete? "
             "For PyTorch weights, build the network in Python and call attnpolicy.importing.import_torch."
@@ -56,6 +56,13 @@ def read_onnx(path: Path, data: bytes) -> tuple[ModelProto, set[Path]]:
             room -= len(weights)
         tensor.ClearField("external_data")
     return model, used
+
+
+def _garbled(part: Message) -> bool:
+    """Protobuf hands over text that is not UTF-8 as bytes."""
+    texts = [field for field in part.DESCRIPTOR.fields if field.type == field.TYPE_STRING]
+    values = [getattr(part, field.name) if field.is_repeated else [getattr(part, field.name)] for field in texts]
+    return any(isinstance(text, bytes) for value in values for text in value)
 
 
 def _external(path: Path, entries: dict[str, str], room: int) -> tuple[Path, bytes]:
@@ -139,9 +146,11 @@ def undo_argmax(graph: GraphProto) -> None:
     for output in graph.output:
         name = output.name
         for node in reversed(graph.node):
-            if name in node.output and node.op_type in ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"):
+            if name not in node.output or not node.input:
+                continue
+            if node.op_type in ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"):
                 name = node.input[0]
-            elif name in node.output and node.op_type == "ArgMax":
+            elif node.op_type == "ArgMax":
                 rename(graph, lambda old, action=output.name: f"{old}/picked" if old == action else old)
                 graph.node.append(helper.make_node("Identity", node.input[:1], [output.name]))
                 output.ClearField("type")

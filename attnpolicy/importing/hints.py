@@ -106,7 +106,7 @@ class Hints(Settings):
         if count not in (None, len(names)):
             raise InputError(
                 f"The policy has {count} actions, and {env_id} has {len(names)}: {', '.join(names)}. Check the "
-                f"environment, or name the policy's own, in order, with {self.spell('actions', 'A,B,...')}."
+                f"environment, or name the policy's own, in order, with {self.spell('actions', 'A,B,C')}."
             )
         return names, env
 

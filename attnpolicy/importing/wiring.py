@@ -74,7 +74,7 @@ def find_wiring(graph: GraphProto, original: Original, hints: Hints) -> Wiring:
 def _pair(ports: list[Port], outputs: Arrays, hints: Hints) -> dict[Port, str]:
     for name, output in hints.state.items():
         if name not in (names := [port.name for port in ports]):
-            raise UnknownNameError("state input", name, names)
+            raise InputError(f"{name!r} is not among the network's inputs that could be state, which are {names}.")
         if output not in outputs:
             raise UnknownNameError("output", output, outputs)
     pairs: dict[Port, str] = {}
