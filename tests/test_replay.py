@@ -10,8 +10,8 @@ from toys import flat
 from attnpolicy.frames import prepare, push
 from attnpolicy.spec import FrameSpec
 from attnpolicy.training.losses import action_gap, q_target
-from attnpolicy.training.recipes import Recipe
 from attnpolicy.training.replay import Replay
+from attnpolicy.training.settings import Recipe, SprSettings
 
 SMALL = FrameSpec(height=16, width=16)
 
@@ -58,7 +58,7 @@ def test_a_target_stops_at_the_episodes_end(end, target):
     steps = game(SMALL, [1, 2, 3], [1, 2], end) + game(SMALL, [4, 5, 6, 7], [100, 100, 100])
     first = drawn_from(filled(recipe(discount=0.5, n_step=3), steps), 0)
     values = torch.tensor([[8.0, -50.0]])
-    assert q_target(values, values, first.reward, first.discount).item() == target
+    assert q_target(values, values[..., None], first.reward, first.discount, torch.zeros(1)).item() == target
 
 
 def test_the_frame_after_a_truncation_is_the_last_one_and_not_the_reset():
@@ -75,7 +75,8 @@ def test_a_lost_life_ends_the_target_and_rewards_are_clipped(ends, reward, disco
 
 def test_double_q_values_the_choosers_action_by_the_target():
     chooser, target = torch.tensor([[1.0, 9.0], [9.0, 1.0]]), torch.tensor([[70.0, 2.0], [4.0, 70.0]])
-    assert q_target(chooser, target, torch.tensor([1.0, 3.0]), torch.tensor([0.5, 0.0])).tolist() == [2, 3]
+    reward, discount = torch.tensor([1.0, 3.0]), torch.tensor([0.5, 0.0])
+    assert q_target(chooser, target[..., None], reward, discount, torch.zeros(1)).tolist() == [[2], [3]]
 
 
 def test_the_action_gap_is_zero_for_the_best_action_alone():
@@ -112,6 +113,14 @@ def test_priorities_set_how_often_a_step_is_drawn_and_weights_undo_it():
     drawn = replay.sample(10_000)
     assert (drawn.start == 0).float().mean() == pytest.approx(0.75, abs=0.02)
     assert drawn.weight[drawn.start == 0].sum() / drawn.weight.sum() == pytest.approx(0.5, abs=0.02)
+
+
+def test_the_future_has_the_actions_that_led_to_it_and_stops_with_the_game():
+    replay = filled(recipe(n_step=1, spr=SprSettings(steps=3)), game(SMALL, [1, 2, 3]) + game(SMALL, [4, 5, 6, 7, 8]))
+    places, actions, valid = replay.future(torch.tensor([0, 3]), 3)
+    assert places.tolist() == [[1, 2, 3], [4, 5, 6]] and actions.tolist() == [[1, 2, 3], [4, 0, 1]]
+    assert valid.tolist() == [[True, True, False], [True, True, True]]
+    assert set(replay.sample(200).start.tolist()) == {0, 1, 3, 4}  # later steps lack three more
 
 
 def test_each_frame_is_stored_once():

@@ -20,14 +20,15 @@ from attnpolicy.training.devices import choose_device
 from attnpolicy.training.export import ExportError, export_network, export_run
 from attnpolicy.training.networks import QNetwork
 from attnpolicy.training.qlearner import QLearner, load_weights
-from attnpolicy.training.recipes import NetworkSettings, assign, make_plan
+from attnpolicy.training.recipes import assign, make_plan
+from attnpolicy.training.settings import NetworkSettings
 from attnpolicy.training.trainer import Watcher, command, train
 
 CPU = torch.device("cpu")
 SMALL = [
     *("frames.height=16", "frames.width=24", "network.channels=[8,8]", "network.hidden=32", "worlds=4", "updates=1"),
     *("replay=2000", "warm_up=100", "explore_steps=1000", "discount=0", "learning_rate=0.003", "target_rate=0.05"),
-    "evaluate_every=1000",
+    *("evaluate_every=1000", "batch=32", "explore_hold=1"),
 ]
 SETS = [word for setting in SMALL for word in ("--set", setting)]
 
@@ -71,10 +72,10 @@ def test_the_exported_agent_has_learned_the_task(run):
 
 
 @pytest.mark.parametrize(
-    "settings", [["double=false", "gap_increase=0.5"], ["augment.noise=0.04", "augment.tone=1.2"]], ids=str
+    "settings", [["double=true", "gap_increase=0"], ["augment.noise=0.04", "augment.tone=1.2"]], ids=str
 )
 def test_the_other_options_learn_too(tmp_path, settings):
-    train_until(3000, plan(*settings), tmp_path)
+    train_until(2004, plan(*settings), tmp_path)
     assert np.mean(runs.read_checkpoint(tmp_path)[0].evaluations[-1].scores) >= 9
 
 
@@ -128,8 +129,8 @@ def test_the_network_sees_frames_times_map():
     stacks = torch.randint(256, (2, 4, 16, 16), dtype=torch.uint8)
     values, attention = network(stacks)
     assert 0.1 <= attention.min() < attention.max() <= 1
-    masked = network.patches(stacks) * attention[:, None]
-    assert torch.allclose(network.head(network.encoder(masked, None)), values, atol=1e-5)
+    masked = network.view(stacks) * attention[:, None]
+    assert torch.allclose(network.outputs(network.encoder.grid(masked, None)).squeeze(2), values, atol=1e-5)
 
 
 def test_resuming_continues_counters_schedules_optimiser_and_target(tmp_path):

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .recipes import AugmentSettings
+from .settings import AugmentSettings
 
 TONE_SEGMENTS = 8
 STACKS_PER_FIELD = 8
 
 
-def augment(stacks: Tensor, settings: AugmentSettings) -> Tensor:  # uint8 [B, planes, h, w] -> float, same shape
+def augment(stacks: Tensor, settings: AugmentSettings) -> Tensor:  # [B, planes, h, w] -> float, same shape
     """Change the tones of some frames and add noise. Many stacks come through nearly untouched."""
     count, planes, device = len(stacks), stacks.shape[1], stacks.device
     strengths = torch.rand((2, count, 1, 1), device=device) ** 2
@@ -19,10 +19,23 @@ def augment(stacks: Tensor, settings: AugmentSettings) -> Tensor:  # uint8 [B, p
         # Each plane gets its own rising curve, made of straight segments with random slopes.
         slopes = (settings.tone * strengths[0] * torch.randn((count, planes, TONE_SEGMENTS), device=device)).softmax(2)
         curves = F.interpolate(F.pad(255 * slopes.cumsum(2), (1, 0)), size=256, mode="linear", align_corners=True)
-        pixels = curves.gather(2, pixels.long())
+        pixels = curves.gather(2, pixels.long().clamp_(max=255))
     if settings.noise:
         # Drawing noise costs more than learning from it, so each field serves several stacks.
         fields = torch.randn((-(-count // STACKS_PER_FIELD), *pixels.shape[1:]), device=device)
         noise = fields[torch.arange(count, device=device) % len(fields)]
         pixels = noise.mul_(255 * settings.noise * strengths[1]).add_(pixels)
     return pixels.reshape(stacks.shape)
+
+
+def jitter(stacks: Tensor, settings: AugmentSettings) -> Tensor:  # uint8 [B, planes, h, w] -> same shape
+    """DrQ's augmentation: move each stack by a few pixels, repeating its edges, and scale its intensity."""
+    count, device = len(stacks), stacks.device
+    for axis in (2, 3) if settings.shift else ():
+        size = stacks.shape[axis]
+        moves = torch.randint(-settings.shift, settings.shift + 1, (count, 1), device=device)
+        sources = (torch.arange(size, device=device) + moves).clamp_(0, size - 1)
+        stacks = stacks.gather(axis, sources[:, None].unsqueeze(5 - axis).expand_as(stacks))
+    if settings.intensity:
+        return stacks * (1 + settings.intensity * torch.randn((count, 1, 1, 1), device=device).clamp_(-2, 2))
+    return stacks

@@ -1,4 +1,4 @@
-"""The `train` and `export` commands. PyTorch is imported only when one of them runs."""
+"""The `train`, `recipes` and `export` commands. PyTorch is imported only when it is needed."""
 
 import os
 import signal
@@ -36,7 +36,7 @@ def _stop_on_signals() -> Iterator[Event]:
 
 
 def train(
-    recipe: Annotated[str, typer.Argument(help="The recipe: quick.")],
+    recipe: Annotated[str, typer.Argument(help="Such as quick; `attnpolicy recipes` lists them.")],
     env: Annotated[str, typer.Option(help="A Gymnasium id, such as ALE/Pong-v5 or my_module:MyEnv-v0.")],
     out: Annotated[Path, typer.Option(help="The run folder: new or empty, unless resuming.")],
     seed: Annotated[int | None, typer.Option(help="The run's seed.", show_default="0")] = None,
@@ -45,6 +45,7 @@ def train(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one setting; repeatable.")
     ] = None,
     start_from: Annotated[Path | None, typer.Option(help="Begin with the weights of this run folder.")] = None,
+    atari_100k: Annotated[bool, typer.Option("--atari-100k", help="Follow the Atari 100K protocol.")] = False,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out, with its settings.")] = False,
 ) -> None:
@@ -58,11 +59,15 @@ def train(
     from . import runs, trainer
     from .devices import choose_device, device_name, tune_process
     from .progress import TrainingBar
-    from .recipes import assign, make_plan
+    from .recipes import ATARI_100K, assign, make_plan
 
     plan = make_plan(recipe, describe(env))
     if resume and (out / runs.PLAN).exists() and ((stored := runs.read_plan(out)).name, stored.env.id) == (recipe, env):
         plan = stored
+    if atari_100k:
+        if plan.env.atari is None:
+            raise InputError(f"--atari-100k is for Atari games, and {env} is not one. Use --steps 100000.")
+        plan = assign(plan, ATARI_100K)
     plan = assign(plan, [*(assignments or []), *([] if steps is None else [f"steps={steps}"])])
     plan = plan if seed is None else plan.changed(seed=seed)
     plan = plan if start_from is None else plan.changed(start_from=str(start_from))
@@ -75,6 +80,20 @@ def train(
         say(f"Stopped, with a checkpoint saved. To go on:\n  {trainer.command(plan, out)} --resume")
         raise typer.Exit(130)
     say(f"Wrote {out / runs.POLICY}")
+
+
+def recipes(name: Annotated[str | None, typer.Argument(help="Show all of this recipe's settings.")] = None) -> None:
+    """List the recipes that `train` takes."""
+    from attnpolicy.terminal import say
+
+    from .recipes import DESCRIPTIONS, RECIPES, assignment, find_recipe, flatten
+
+    if name is not None:
+        for key, value in flatten(find_recipe(name).model_dump(mode="json")).items():
+            say(assignment(key, value))
+        return
+    for known, recipe in RECIPES.items():
+        say(f"{known:<12}{recipe.steps:>11,} steps  {DESCRIPTIONS[known]}")
 
 
 def export(

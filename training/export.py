@@ -14,7 +14,7 @@ from attnpolicy.files import replacing
 from attnpolicy.model import OnnxModel
 from attnpolicy.spec import METADATA_KEY, PolicySpec
 
-from .folding import Folded
+from .folding import exportable
 from .networks import QNetwork
 from .qlearner import load_weights
 from .runs import CHECKPOINT, PLAN, read_checkpoint, read_plan
@@ -33,14 +33,14 @@ def export_run(folder: Path, path: Path) -> float:
     recipe = read_plan(folder).recipe
     progress, tensors = read_checkpoint(folder)
     network = QNetwork(recipe.frames, recipe.network, len(progress.spec.actions))
-    load_weights(network, "average", tensors)
+    load_weights(network, recipe.played, tensors)
     return export_network(network, progress.spec, tensors["samples"], path)
 
 
 def export_network(network: QNetwork, spec: PolicySpec, samples: Tensor, path: Path) -> float:
     """Write a policy file, unless it disagrees with `network` on `samples`, which are real stacks."""
     with replacing(path) as scratch:
-        scratch.write_bytes(_convert(Folded(network).eval(), spec).SerializeToString())
+        scratch.write_bytes(_convert(exportable(network).eval(), spec).SerializeToString())
         return _compare(network.eval(), OnnxModel(scratch), samples)
 
 

@@ -1,32 +1,52 @@
-"""A trained `QNetwork`, rearranged for ONNX Runtime. It computes the same function in half the time."""
+"""A trained `QNetwork`, rearranged for ONNX Runtime. `quick` then computes the same function in half the time."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .networks import QNetwork
-from .recipes import PATCH
+from .attention import CoarseMask
+from .networks import MotionPatches, QNetwork
+from .settings import PATCH
+
+
+def exportable(network: QNetwork) -> nn.Module:
+    """The fastest form of a network that gives its values, and then its map if it has one."""
+    plain_head = network.head.dueling and network.head.atoms == 1
+    if isinstance(network.view, MotionPatches) and isinstance(network.front_end, CoarseMask | None) and plain_head:
+        return Folded(network, network.view, network.front_end)
+    return Plain(network)
+
+
+class Plain(nn.Module):
+    """The network as it is."""
+
+    def __init__(self, network: QNetwork) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, observation: Tensor) -> tuple[Tensor, ...]:
+        return tuple(output for output in self.network(observation) if output is not None)
 
 
 class Folded(nn.Module):
     """Frame differences, patches and both layers that read them become one strided convolution, with no transposes."""
 
-    def __init__(self, network: QNetwork) -> None:
+    def __init__(self, network: QNetwork, view: MotionPatches, mask: CoarseMask | None) -> None:
         super().__init__()
-        frames, encoder, mask = network.patches.frames, network.encoder, network.front_end
-        self.frames, self.convolutions, self.floor = frames, encoder.convolutions, mask and mask.floor
+        frames, encoder = network.frames, network.encoder
+        self.frames, self.convolutions, self.floor = frames, encoder.convolutions, mask.floor if mask else None
         readers = [encoder.embed, *([mask.detect] if mask else [])]
         self.widths = [reader.out_channels for reader in readers]
         with torch.no_grad():
             by_frame = torch.cat([reader.weight for reader in readers]).reshape(sum(self.widths), frames.stack, -1)
-            self.first = nn.Parameter((network.patches.mix.T @ by_frame).reshape(len(by_frame), -1, PATCH, PATCH))
+            self.first = nn.Parameter((view.mix.T @ by_frame).reshape(len(by_frame), -1, PATCH, PATCH))
             biases = [torch.zeros(r.out_channels) if r.bias is None else r.bias for r in readers]
             self.first_bias, self.bias = nn.Parameter(torch.cat(biases)), encoder.bias
             if mask:  # a convolution with one output is padded to eight, so weigh each channel alone and then add up
                 self.weigh, self.weigh_bias = nn.Parameter(mask.weigh.weight.transpose(0, 1).clone()), mask.weigh.bias
                 self.add_up = nn.Parameter(torch.ones(1, self.widths[1], 1, 1))
-            weight, self.dense_bias = encoder.dense[0].parameters()
-            channels = len([*encoder.convolutions.parameters()][-1])
+            weight, self.dense_bias, *_ = encoder.dense[0].parameters()
+            channels = encoder.shape[0]
             self.dense = nn.Parameter(weight.reshape(len(weight), -1, channels).mT.flatten(1))  # channels first
             self.after_dense = encoder.dense[1:]
             out = network.head.out

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 
 def n_step_return(
@@ -18,15 +19,37 @@ def n_step_return(
     return (rewards * powers * counted).sum(dim=1), span, discount**span * ~ended_for_good
 
 
+def pick(outputs: Tensor, action: Tensor) -> Tensor:  # [B, A, atoms], [B] -> [B, atoms]
+    return outputs.gather(1, action[:, None, None].expand(-1, 1, outputs.shape[2])).squeeze(1)
+
+
 def q_target(
-    next_chooser: Tensor,  # [B, A], the online network's values for double Q-learning, else `next_target`
-    next_target: Tensor,  # [B, A]
+    next_chooser: Tensor,  # [B, A], the online network's values for double Q-learning, else the target network's
+    next_target: Tensor,  # [B, A, atoms]: values if there is one atom, and otherwise logits over `support`
     reward: Tensor,  # [B]
     discount: Tensor,  # [B], zero after termination
-) -> Tensor:  # [B]
-    """Return the reward plus the discounted value of the next action that `next_chooser` prefers."""
-    best = next_chooser.argmax(dim=1, keepdim=True)
-    return reward + discount * next_target.gather(1, best).squeeze(1)
+    support: Tensor,  # [atoms], evenly spaced
+) -> Tensor:  # [B, atoms]
+    """Return the reward plus the discounted value, or distribution, of the action that `next_chooser` prefers."""
+    best = pick(next_target, next_chooser.argmax(dim=1))
+    if len(support) == 1:
+        return reward[:, None] + discount[:, None] * best
+    moved = (reward[:, None] + discount[:, None] * support).clamp(support[0], support[-1])
+    shares = (1 - (moved[:, :, None] - support).abs() / (support[1] - support[0])).relu()  # of the two nearest atoms
+    return (best.softmax(dim=1)[:, None] @ shares).squeeze(1)
+
+
+def q_loss(taken: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:  # both [B, atoms] -> each [B]
+    """Return the loss, which is Huber's or a KL divergence, and the error that sets a step's priority."""
+    if taken.shape[1] == 1:
+        return F.huber_loss(taken, target, reduction="none").squeeze(1), (taken.detach() - target).squeeze(1).abs()
+    loss = F.kl_div(taken.log_softmax(dim=1), target, reduction="none").sum(dim=1)
+    return loss, loss.detach().abs()
+
+
+def spr_loss(predicted: Tensor, target: Tensor, valid: Tensor) -> Tensor:  # [B, K, D], [B, K, D], [B, K] -> [B]
+    """Return the squared distance between unit vectors, 2 - 2 cos, averaged over the K steps."""
+    return ((2 - 2 * F.cosine_similarity(predicted, target, dim=2, eps=1e-3)) * valid).mean(dim=1)
 
 
 def action_gap(values: Tensor, action: Tensor) -> Tensor:  # [B, A], [B] -> [B]

@@ -1,5 +1,7 @@
-"""The Q-network: standardise, take differences, attend, encode, and value each action."""
+"""The Q-network: take a view of the frames, attend, encode, and value each action."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 
 import torch
@@ -8,8 +10,8 @@ from torch.nn import functional as F
 
 from attnpolicy.spec import FrameSpec
 
-from .attention import CoarseMask
-from .recipes import PATCH, NetworkSettings
+from .attention import FRONT_ENDS, FrontEnd, Shape
+from .settings import PATCH, NetworkSettings
 
 STILL_GAIN = 0.3  # the newest frame's weight, beside the differences' `motion_gain`
 
@@ -25,7 +27,8 @@ class MotionPatches(nn.Module):
 
     def __init__(self, frames: FrameSpec, motion_gain: float) -> None:
         super().__init__()
-        self.frames = frames
+        planes, height, width = frames.observation_shape
+        self.frames, self.shape = frames, (planes * PATCH**2, height // PATCH, width // PATCH)
         mix = motion_gain * (torch.eye(frames.stack).roll(1, dims=1) - torch.eye(frames.stack))
         mix[-1, -1] = STILL_GAIN if frames.stack > 1 else 1
         mix[-1, :-1] = 0
@@ -35,46 +38,115 @@ class MotionPatches(nn.Module):
         planes, height, width = self.frames.observation_shape
         rows, columns = height // PATCH, width // PATCH
         flat = observations.float().reshape(-1, self.frames.stack, self.frames.channels * height * width)
+        if torch.compiler.is_exporting():  # ONNX has no complex numbers
+            mixed = self.mix @ F.instance_norm(flat, eps=1.0)
+            cut = mixed.reshape(-1, planes, rows, PATCH, columns, PATCH)
+            return cut.permute(0, 1, 3, 5, 2, 4).reshape(-1, *self.shape)
         mixed = self.mix @ F.layer_norm(flat, flat.shape[-1:], eps=1.0)
         # A patch's row of four floats moves four times faster as one 16-byte number.
         lines = mixed.view(torch.complex128).reshape(-1, planes, rows, PATCH, columns).permute(0, 2, 4, 1, 3)
         return lines.flatten(3).contiguous().view(torch.float32).permute(0, 3, 1, 2)  # channels last in memory
 
 
-class Encoder(nn.Module):
-    """Embed each attended patch, then convolve."""
+class Scaled(nn.Module):
+    """The papers' view: pixels from 0 to 1."""
 
-    def __init__(self, patch_values: int, rows: int, columns: int, settings: NetworkSettings) -> None:
+    def __init__(self, frames: FrameSpec) -> None:
+        super().__init__()
+        self.shape = frames.observation_shape
+
+    def forward(self, observations: Tensor) -> Tensor:
+        if torch.compiler.is_exporting():
+            return observations.float() / 255
+        return observations.contiguous(memory_format=torch.channels_last).to(torch.float32, copy=True).mul_(1 / 255)
+
+
+class NoisyLinear(nn.Linear):
+    """Factorised Gaussian noise on the weights (Fortunato et al. 2018), drawn afresh for each row while training."""
+
+    def __init__(self, inputs: int, outputs: int, sigma: float) -> None:
+        super().__init__(inputs, outputs)
+        self.first_sigma = sigma / inputs**0.5
+        self.weight_sigma = nn.Parameter(torch.full_like(self.weight, self.first_sigma))
+        self.bias_sigma = nn.Parameter(torch.full_like(self.bias, self.first_sigma))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        plain = super().forward(rows)
+        if not self.training:
+            return plain
+        before, after = (noise.sign() * noise.abs().sqrt() for noise in map(torch.randn_like, (rows, plain)))
+        return plain + after * F.linear(rows * before, self.weight_sigma, self.bias_sigma)
+
+
+@contextmanager
+def noiseless(network: nn.Module) -> Iterator[None]:
+    """Switch the noisy layers off for a while."""
+    before = network.training
+    network.eval()
+    try:
+        yield
+    finally:
+        network.train(before)
+
+
+def _linear(inputs: int, outputs: int, settings: NetworkSettings) -> nn.Linear:
+    return NoisyLinear(inputs, outputs, settings.noisy) if settings.noisy else nn.Linear(inputs, outputs)
+
+
+class Encoder(nn.Module):
+    """Convolutions and a dense layer. On pixels, with 32, 64 and 64 channels, it is the Nature CNN."""
+
+    def __init__(self, view: Shape, settings: NetworkSettings) -> None:
         super().__init__()
         embedded, *widths = settings.channels
-        self.embed = nn.Conv2d(patch_values, embedded, 1, bias=False)
+        self.pixels = settings.backbone == "nature"
+        kernel, stride = (8, 4) if self.pixels else (1, 1)
+        self.embed = nn.Conv2d(view[0], embedded, kernel, stride, bias=False)
         self.bias = nn.Parameter(torch.zeros(embedded, 1, 1))
         self.convolutions = nn.Sequential(nn.ReLU(True), nn.Conv2d(embedded, widths[0], 4, stride=2), nn.ReLU(True))
         for before, after in pairwise(widths):
             self.convolutions.extend([nn.Conv2d(before, after, 3), nn.ReLU(True)])
-        features = self.convolutions(torch.zeros(1, embedded, rows, columns)).numel()
-        self.dense = nn.Sequential(nn.Linear(features, settings.hidden), nn.LayerNorm(settings.hidden), nn.ReLU(True))
+        self.shape = self.grid(torch.zeros(1, *view), None).shape[1:]
+        norm = nn.Identity() if self.pixels else nn.LayerNorm(settings.hidden)
+        self.dense = nn.Sequential(_linear(self.shape.numel(), settings.hidden, settings), norm, nn.ReLU(True))
 
-    def forward(self, patches: Tensor, attention: Tensor | None) -> Tensor:  # -> [B, hidden]
-        # The embedding is linear, so weighing its output equals weighing the pixels, at a quarter of the cost.
-        embedded = self.embed(patches)
-        grid = self.convolutions((embedded if attention is None else embedded * attention) + self.bias)
-        features: Tensor = self.dense(grid.permute(0, 2, 3, 1).flatten(1))
+    def grid(self, view: Tensor, attention: Tensor | None) -> Tensor:  # -> [B, *self.shape]
+        if attention is None or self.pixels:
+            seen = view if attention is None else view * attention
+            embedded = F.conv2d(seen, self.embed.weight, self.bias.flatten(), self.embed.stride)
+        else:  # the embedding is linear, so weighing its output equals weighing the patch, at a quarter of the cost
+            embedded = self.embed(view) * attention + self.bias
+        grid: Tensor = self.convolutions(embedded)
+        return grid
+
+    def flat(self, grid: Tensor) -> Tensor:  # channels last, as they lie in memory
+        return grid.permute(0, 2, 3, 1).reshape(-1, self.shape.numel())
+
+    def forward(self, grid: Tensor) -> Tensor:  # -> [B, hidden]
+        features: Tensor = self.dense(self.flat(grid))
         return features
 
 
-class DuelingHead(nn.Module):
-    """A state's value plus each action's advantage over the mean."""
+class Head(nn.Module):
+    """For each action, its value, or the logits of a distribution over `support`."""
 
-    def __init__(self, hidden: int, actions: int) -> None:
+    support: Tensor
+
+    def __init__(self, settings: NetworkSettings, actions: int) -> None:
         super().__init__()
-        self.out = nn.Linear(hidden, 1 + actions)
-        nn.init.uniform_(self.out.weight, -0.1 * hidden**-0.5, 0.1 * hidden**-0.5)
+        self.dueling, self.atoms, self.rows = settings.dueling, settings.atoms, actions + settings.dueling
+        self.out = _linear(settings.hidden, self.rows * self.atoms, settings)
+        nn.init.uniform_(self.out.weight, -0.1 * settings.hidden**-0.5, 0.1 * settings.hidden**-0.5)
         nn.init.zeros_(self.out.bias)
+        support = torch.linspace(-settings.value_limit, settings.value_limit, self.atoms)
+        self.register_buffer("support", support, persistent=False)
 
-    def forward(self, features: Tensor) -> Tensor:  # [B, hidden] -> [B, actions]
-        out: Tensor = self.out(features)
-        return out[:, :1] + out[:, 1:] - out[:, 1:].mean(dim=1, keepdim=True)
+    def forward(self, features: Tensor) -> Tensor:  # [B, hidden] -> [B, actions, atoms]
+        out: Tensor = self.out(features).reshape(-1, self.rows, self.atoms)
+        return out[:, :1] + out[:, 1:] - out[:, 1:].mean(dim=1, keepdim=True) if self.dueling else out
+
+    def values(self, outputs: Tensor) -> Tensor:  # [..., atoms] -> [...]
+        return (outputs if self.atoms == 1 else outputs.softmax(dim=-1) @ self.support[:, None]).squeeze(-1)
 
 
 class QNetwork(nn.Module):
@@ -82,16 +154,30 @@ class QNetwork(nn.Module):
 
     def __init__(self, frames: FrameSpec, settings: NetworkSettings, actions: int) -> None:
         super().__init__()
-        patch_values = frames.observation_shape[0] * PATCH**2
-        self.patches = MotionPatches(frames, settings.motion_gain)
-        self.front_end = CoarseMask(patch_values, settings.mask_floor) if settings.front_end == "mask" else None
-        self.encoder = Encoder(patch_values, frames.height // PATCH, frames.width // PATCH, settings)
-        self.head = DuelingHead(settings.hidden, actions)
+        self.frames = frames
+        self.view = Scaled(frames) if settings.backbone == "nature" else MotionPatches(frames, settings.motion_gain)
+        kind = FRONT_ENDS.get(settings.front_end)
+        self.front_end: FrontEnd | None = kind(self.view.shape, settings) if kind else None
+        self.encoder = Encoder(self.view.shape, settings)
+        self.head = Head(settings, actions)
 
-    def from_patches(self, patches: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The learned part alone, so that two networks can share one input."""
-        attention = None if self.front_end is None else self.front_end(patches)
-        return self.head(self.encoder(patches, attention)), None if attention is None else attention.squeeze(1)
+    def attend(self, view: Tensor) -> Tensor | None:
+        attention: Tensor | None = None if self.front_end is None else self.front_end(view)
+        return attention
 
-    def forward(self, observations: Tensor) -> tuple[Tensor, Tensor | None]:  # -> values [B, A], map [B, h, w]
-        return self.from_patches(self.patches(observations))
+    def grid(self, view: Tensor) -> Tensor:
+        """The last convolution's output for the attended view."""
+        return self.encoder.grid(view, self.attend(view))
+
+    def outputs(self, grid: Tensor) -> Tensor:  # -> [B, actions, atoms]
+        outputs: Tensor = self.head(self.encoder(grid))
+        return outputs
+
+    def forward(self, observations: Tensor, raw_share: float = 0) -> tuple[Tensor, Tensor | None]:
+        """Return values [B, actions] and the newest frame's map [B, h, w]. A random share of rows goes unattended."""
+        view = self.view(observations)
+        attention = self.attend(view)
+        if attention is not None and raw_share:
+            attention = attention.masked_fill(torch.rand_like(attention[:, :1, :1, :1]) < raw_share, 1)
+        values = self.head.values(self.outputs(self.encoder.grid(view, attention)))
+        return values, None if attention is None else attention[:, -self.frames.channels :].mean(dim=1)

@@ -1,79 +1,123 @@
-"""Recipes: an agent and the way it learns, as one value."""
+"""The named recipes, and the plan of a run."""
 
 import json
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Any
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from attnpolicy.errors import InputError, UnknownNameError
-from attnpolicy.spec import EnvSpec, FrameSpec, Settings, Stored
+from attnpolicy.spec import EnvSpec, FrameSpec, Stored
 
-PATCH = 4  # the side, in pixels, of the squares that the encoder embeds and the mask weighs
-
-
-class NetworkSettings(Settings):
-    front_end: Literal["mask", "none"] = "mask"
-    mask_floor: float = Field(default=0.1, ge=0, lt=1)
-    motion_gain: float = Field(default=3.0, gt=0)
-    channels: tuple[int, ...] = Field(default=(16, 32), min_length=2, max_length=4)
-    hidden: int = Field(default=256, ge=1, le=8192)
+from .settings import AugmentSettings, NetworkSettings, Recipe, SprSettings
 
 
-class AugmentSettings(Settings):
-    noise: float = Field(default=0.0, ge=0, le=1)
-    tone: float = Field(default=0.0, ge=0, le=10)
+def _vary(recipe: Recipe, network: dict[str, object] | None = None, **changes: object) -> Recipe:
+    return recipe.changed(network=recipe.network.changed(**network or {}), **changes)
 
 
-class Recipe(Settings):
-    """The defaults are the `quick` recipe. docs/training.md explains each setting."""
-
-    steps: int = Field(default=250_000, ge=1)
-    frames: FrameSpec = FrameSpec(height=64, width=64)
-    network: NetworkSettings = NetworkSettings()
-    # Acting
-    worlds: int = Field(default=32, ge=1, le=1024)
-    explore_steps: int = Field(default=20_000, ge=1)
-    final_epsilon: float = Field(default=0.01, ge=0, le=1)
-    # Replay
-    replay: int = Field(default=150_000, ge=1)
-    warm_up: int = Field(default=3_200, ge=1)
-    priority_exponent: float = Field(default=0.5, ge=0, le=1)
-    importance_exponent: float = Field(default=0.4, ge=0, le=1)
-    # Targets
-    discount: float = Field(default=0.99, ge=0, le=1)
-    n_step: int = Field(default=5, ge=1, le=100)
-    double: bool = True
-    gap_increase: float = Field(default=0.0, ge=0, lt=1)
-    clip_rewards: bool = True
-    life_loss_ends: bool = True
-    target_rate: float = Field(default=0.005, gt=0, le=1)
-    # Updates
-    updates: int = Field(default=4, ge=1, le=1024)
-    batch: int = Field(default=32, ge=1, le=8192)
-    learning_rate: float = Field(default=5e-4, gt=0)
-    final_rate_share: float = Field(default=0.1, ge=0, le=1)
-    area_penalty: float = Field(default=0.01, ge=0)
-    area_budget: float = Field(default=0.17, ge=0, le=1)
-    augment: AugmentSettings = AugmentSettings()
-    # Bookkeeping
-    evaluate_every: int = Field(default=85_000, ge=1)
-    evaluation_games: int = Field(default=4, ge=1, le=1024)
-    checkpoint_seconds: float = Field(default=30, ge=0)
-
-    @model_validator(mode="after")
-    def _parts_fit(self) -> Self:
-        least = PATCH * (4 + 4 * (len(self.network.channels) - 2))
-        if any(side % PATCH or side < least for side in (self.frames.height, self.frames.width)):
-            raise ValueError(f"frames.height and frames.width must be multiples of {PATCH}, and at least {least}")
-        if min(self.network.channels) < 1:
-            raise ValueError("network.channels must be positive")
-        if self.replay < self.warm_up or self.replay < self.worlds * 2 * (self.n_step + self.frames.stack):
-            raise ValueError("replay must hold warm_up steps, and 2 * worlds * (n_step + frames.stack)")
-        return self
-
-
-RECIPES = {"quick": Recipe()}
+_QUICK = Recipe(explore_hold=200)
+_QUICK_PAPER = _vary(_QUICK, area_penalty=0)
+_DQN = Recipe(
+    steps=10_000_000,
+    frames=FrameSpec(height=84, width=84),
+    network=NetworkSettings(backbone="nature", front_end="none", channels=(32, 64, 64), hidden=512, dueling=False),
+    explore_steps=1_000_000,
+    final_epsilon=0.05,
+    replay=1_000_000,
+    warm_up=50_000,
+    priority_exponent=0,
+    n_step=1,
+    double=False,
+    target_period=10_000,
+    updates=8,
+    learning_rate=1e-4,
+    final_rate_share=1,
+    adam_epsilon=1e-8,
+    gradient_limit=10,
+    area_penalty=0,
+    evaluate_every=500_000,
+    evaluation_games=10,
+)
+_RAINBOW = _vary(
+    _DQN,
+    {"dueling": True, "atoms": 51, "noisy": 0.5},
+    explore_steps=1,
+    final_epsilon=0,
+    warm_up=20_000,
+    priority_exponent=0.5,
+    final_importance_exponent=1,
+    n_step=3,
+    double=True,
+    target_period=8_000,
+    learning_rate=6.25e-5,
+    adam_epsilon=1.5e-4,
+)
+_SHORT = _vary(_RAINBOW, steps=100_000, replay=100_000, warm_up=2_000, worlds=4, updates=8, evaluate_every=20_000)
+_SPR = _vary(
+    _SHORT,
+    {"hidden": 256},
+    n_step=10,
+    target_period=0,
+    target_rate=1,
+    learning_rate=1e-4,
+    augment=AugmentSettings(shift=4, intensity=0.05),
+    spr=SprSettings(steps=5),
+)
+_DESCRIBED = {
+    "quick": (_QUICK, "A small Q-learner with a coarse mask, sized for two cores"),
+    "quick-fic": (
+        _vary(_QUICK_PAPER, {"front_end": "fic"}, awaken_every=10_000, awaken_threshold=0.025, renew_share=0.5),
+        "quick with FIC's mask, shift and awakening",
+    ),
+    "quick-doad": (
+        _vary(
+            _QUICK_PAPER,
+            {"front_end": "doad", "mask_width": 4},
+            spr=SprSettings(steps=2, weight=0.01, share=0.125, projection=64, two_stage=True),
+            reset_every=20_000,
+            renew_share=0.1,
+        ),
+        "quick with DOAD's mask, two-stage SPR and resets",
+    ),
+    "quick-vadqn": (
+        _vary(_QUICK_PAPER, {"front_end": "vadqn"}, double=False, cross_view=True, raw_share=0.5),
+        "quick with VADQN's prior, self-attention and cross-view loss",
+    ),
+    "dqn": (_DQN, "DQN on the Nature CNN, as the attention papers run it"),
+    "ddqn": (_vary(_DQN, double=True), "dqn with double Q-learning"),
+    "naive": (
+        _vary(_DQN, {"front_end": "fic", "mask_width": 32, "shift": False, "squash": "relu"}),
+        "dqn with the plain ReLU mask that FIC and DOAD criticise",
+    ),
+    "rainbow": (_RAINBOW, "Double, dueling, noisy, prioritised, categorical, 3-step"),
+    "spr": (_SPR, "Data-efficient Rainbow that predicts its own features"),
+    "sprsr": (_vary(_SPR, reset_every=20_000, reset_parts=("head",)), "spr with periodic resets"),
+    "fic": (
+        _vary(_SHORT, {"front_end": "fic", "mask_width": 32}, final_epsilon=0.01, awaken_every=1_000),
+        "Rainbow with a shifted mask, whose dormant units are awakened",
+    ),
+    "doad": (
+        _vary(
+            _SPR,
+            {"front_end": "doad", "mask_width": 32, "hidden": 512},
+            spr=SprSettings(steps=5, projection=512, two_stage=True),
+            target_rate=0.01,
+            reset_every=20_000,
+        ),
+        "spr with a mask that hides nothing, two stages and resets",
+    ),
+    "vadqn": (
+        _vary(_DQN, {"front_end": "vadqn"}, cross_view=True, raw_share=0.5),
+        "dqn with a spectral prior, self-attention and a cross-view loss",
+    ),
+}
+RECIPES = {name: recipe for name, (recipe, _) in _DESCRIBED.items()}
+DESCRIPTIONS = {name: description for name, (_, description) in _DESCRIBED.items()}
+ATARI_100K = (
+    *("steps=100000", "replay=100000", "life_loss_ends=true", "evaluate_every=100000", "evaluation_games=100"),
+    *("env.max_steps=27000", "env.atari.frame_skip=4", "env.atari.sticky_actions=0", "env.atari.noop_max=30"),
+)
 
 
 class Plan(Stored):
@@ -86,20 +130,29 @@ class Plan(Stored):
     start_from: str | None = None  # another run's folder, whose weights this one begins with
 
 
-def make_plan(name: str, env: EnvSpec) -> Plan:
-    """A named recipe, unchanged, on an environment."""
+def find_recipe(name: str) -> Recipe:
     if name not in RECIPES:
         raise UnknownNameError("recipe", name, RECIPES)
-    return Plan(name=name, seed=0, env=env, recipe=RECIPES[name])
+    return RECIPES[name]
+
+
+def make_plan(name: str, env: EnvSpec) -> Plan:
+    """A named recipe, unchanged, on an environment."""
+    return Plan(name=name, seed=0, env=env, recipe=find_recipe(name))
+
+
+def assignment(key: str, value: object) -> str:
+    """A setting, as `--set` takes it."""
+    return f"{key}={json.dumps(value, separators=(',', ':'))}"
 
 
 def assign(plan: Plan, assignments: Sequence[str]) -> Plan:
     """Apply `KEY=VALUE` assignments. Keys that start with `env.` set the environment, and the rest the recipe."""
     tree = _tree(plan)
-    for assignment in assignments:
-        key, equals, text = (part.strip() for part in assignment.partition("="))
+    for typed in assignments:
+        key, equals, text = (part.strip() for part in typed.partition("="))
         if not equals:
-            raise InputError(f"--set takes KEY=VALUE, such as batch=64, and got {assignment!r}.")
+            raise InputError(f"--set takes KEY=VALUE, such as batch=64, and got {typed!r}.")
         known = settings(plan).keys() - {"env.id"}
         if key not in known and key.rpartition(".")[0] != "env.options":
             raise UnknownNameError("setting", key, known)
@@ -119,17 +172,17 @@ def _parse(text: str) -> Any:
         return text
 
 
-def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat
 
 
 def settings(plan: Plan) -> dict[str, Any]:
     """A plan's settings, under the keys that `--set` takes."""
-    return _flatten(_tree(plan))
+    return flatten(_tree(plan))
 
 
 def _tree(plan: Plan) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from attnpolicy.rollout import Step
 
 from .losses import n_step_return
-from .recipes import Recipe
+from .settings import Recipe
 
 
 class Transitions(NamedTuple):
@@ -36,8 +36,9 @@ class Replay:
         self.age, self.action, self.reward, self.last, self.terminal = self.facts.unbind(1)
         self.priority = torch.zeros(self.size, dtype=torch.float64, device=device)  # 0 where not to be sampled
         self.top_priority = torch.ones((), dtype=torch.float64, device=device)
+        self.importance_exponent = torch.tensor(recipe.importance_exponent, device=device)  # a graph sees it change
         self._back = torch.arange(recipe.frames.stack - 1, -1, -1, device=device)
-        self._ahead = torch.arange(1, recipe.n_step + 1, device=device)
+        self._ahead = torch.arange(1, recipe.horizon + 1, device=device)
 
     def _row(self, offset: int) -> slice:
         start = (self.added + offset * self.recipe.worlds) % self.size
@@ -58,8 +59,8 @@ class Replay:
         self.facts[row] = torch.from_numpy(facts)
         self.frames[row] = torch.from_numpy(np.array([s.observation[-recipe.frames.channels :] for s in steps]))
         self.priority[self._row(recipe.frames.stack - 1)] = 0  # its stack began in the row just overwritten
-        if self.added >= recipe.n_step * recipe.worlds:
-            ready = self._row(-recipe.n_step)  # its n steps are now known
+        if self.added >= recipe.horizon * recipe.worlds:
+            ready = self._row(-recipe.horizon)  # its later steps are now known
             self.priority[ready] = self.top_priority * (1 - self.last[ready])
         self.added += recipe.worlds
 
@@ -72,18 +73,31 @@ class Replay:
             frames *= (self._back <= age).reshape(-1, 1, 1, 1)
         return frames.reshape(-1, *self.recipe.frames.observation_shape)
 
+    def spread(self, count: int) -> Tensor:
+        """Stacks from evenly spaced places. It draws no random numbers."""
+        return self.stacks(torch.linspace(0, min(self.added, self.size) - 1, count, device=self.frames.device).long())
+
     def sample(self, count: int) -> Transitions:
         """Draw steps in proportion to their priority."""
         total = self.priority.cumsum(0)
         draws = torch.rand(count, dtype=total.dtype, device=total.device) * total[-1]
         start = torch.searchsorted(total, draws, right=True).clamp_(max=self.size - 1)
-        following = (start[:, None] + self._ahead * self.recipe.worlds) % self.size
+        following = self._after(start, self.recipe.n_step)
         terminals = self.terminal[following] > 0
         ends = terminals | (self.last[following] > 0)
         reward, span, discount = n_step_return(self.reward[following], ends, terminals, self.recipe.discount)
         end = (start + span * self.recipe.worlds) % self.size
-        weight = self.priority[start] ** -self.recipe.importance_exponent
+        weight = self.priority[start] ** -self.importance_exponent
         return Transitions(start, self.action[start].long(), reward, end, discount, (weight / weight.mean()).float())
+
+    def _after(self, places: Tensor, steps: int) -> Tensor:  # [B] -> [B, steps]
+        return (places[:, None] + self._ahead[:steps] * self.recipe.worlds) % self.size
+
+    def future(self, start: Tensor, steps: int) -> tuple[Tensor, Tensor, Tensor]:  # each [B, steps]
+        """Return the places that follow, the actions that led to them, and which are still in the same game."""
+        places = self._after(start, steps)
+        before = (places - self.recipe.worlds) % self.size
+        return places, self.action[before].long(), self.last[before].cumsum(dim=1) == 0
 
     def prioritise(self, places: Tensor, errors: Tensor) -> None:
         """Make steps with large errors likelier to be drawn."""

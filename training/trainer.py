@@ -1,6 +1,5 @@
 """A training run: play, learn, log, evaluate and checkpoint until the steps are done or someone says stop."""
 
-import json
 import shlex
 import time
 from collections import deque
@@ -19,17 +18,20 @@ from torch.utils.tensorboard import SummaryWriter
 from attnpolicy.envs import World, describe, open_worlds
 from attnpolicy.errors import InputError
 from attnpolicy.local import LocalPolicy
-from attnpolicy.rollout import MAX_SEED, Game, Step, rollout
+from attnpolicy.rollout import MAX_SEED, WORLDS, Game, Step, rollout
 from attnpolicy.spec import PolicySpec, Provenance
 
 from . import runs
-from .actor import TorchModel
+from .actor import Explorer, TorchModel
 from .devices import device_name
 from .export import export_run
+from .networks import QNetwork, noiseless
 from .qlearner import QLearner, load_weights
-from .recipes import Plan, make_plan, settings
+from .recipes import Plan, assignment, make_plan, settings
+from .renewal import dormant_shares
 
 LOG_EVERY = 2_000  # steps
+LOOK_EVERY = 10_000  # steps between looks at the dormant units and the mask
 SAMPLES = 64  # real stacks kept in a checkpoint, for export to check itself on
 
 
@@ -54,8 +56,9 @@ def train(
 ) -> bool:
     """Train to the end and write the policy file. If `stop` is set first, save a checkpoint and return False."""
     runs.check_folder(folder, plan, resume)  # before the slow part
+    evaluating = min(plan.recipe.evaluation_games, WORLDS)
     with ExitStack() as stack:
-        worlds = stack.enter_context(open_worlds(plan.env, plan.recipe.worlds + plan.recipe.evaluation_games))
+        worlds = stack.enter_context(open_worlds(plan.env, plan.recipe.worlds + evaluating))
         torch.manual_seed(plan.seed)
         learner = QLearner(plan.recipe, len(worlds[0].actions), device)
         fresh = not (folder / runs.CHECKPOINT).exists()
@@ -72,13 +75,13 @@ def train(
 
 def _inherit(learner: QLearner, folder: Path, world: World) -> Provenance | None:
     """Start both networks from what another run would export, and return where that came from."""
-    network = runs.read_plan(folder).recipe.network
+    theirs = runs.read_plan(folder).recipe
     progress, tensors = runs.read_checkpoint(folder)
     recipe = learner.recipe
-    if (network, progress.spec.frames, progress.spec.actions) != (recipe.network, recipe.frames, world.actions):
+    if (theirs.network, theirs.frames, progress.spec.actions) != (recipe.network, recipe.frames, world.actions):
         raise InputError(f"To start from {folder}, a run needs its actions and its frames.* and network.* settings.")
     for part in (learner.online, learner.average):
-        load_weights(part, "average", tensors)
+        load_weights(part, theirs.played, tensors)
     return progress.spec.provenance
 
 
@@ -90,8 +93,16 @@ def command(plan: Plan, folder: Path | str) -> str:
     words += ["--start-from", plan.start_from] if plan.start_from else []
     for key, value in settings(plan).items():
         if key != "steps" and (key not in usual or value != usual[key]):
-            words += ["--set", f"{key}={json.dumps(value, separators=(',', ':'))}"]
+            words += ["--set", assignment(key, value)]
     return shlex.join(words)
+
+
+def mask_picture(network: QNetwork, stacks: torch.Tensor) -> torch.Tensor:  # [3, 3 * h, B * w], from 0 to 1
+    """Three rows: the newest frames, their maps, and the products."""
+    with torch.no_grad(), noiseless(network):
+        maps = torch.nn.functional.interpolate(network(stacks)[1][:, None], stacks.shape[2:])
+    frames = (stacks[:, -network.frames.channels :] / 255).expand(-1, 3, -1, -1)
+    return torch.cat([*torch.cat([frames, maps.expand_as(frames), frames * maps], dim=2)], dim=2)
 
 
 class _Run:
@@ -111,8 +122,11 @@ class _Run:
         self.spec = PolicySpec(
             frames=recipe.frames, actions=worlds[0].actions, attention=recipe.network.front_end != "none", env=plan.env
         )
-        self.actor = LocalPolicy(plan.name, TorchModel(learner.online, self.spec, recipe.worlds))
-        self.evaluated = LocalPolicy(plan.name, TorchModel(learner.average, self.spec, recipe.evaluation_games))
+        self.explorer = Explorer(
+            TorchModel(learner.online, self.spec, recipe.worlds, recipe), recipe.worlds, recipe.explore_hold
+        )
+        self.actor = LocalPolicy(plan.name, self.explorer)
+        self.evaluated = LocalPolicy(plan.name, TorchModel(learner.played, self.spec, len(self.evaluation_worlds)))
         progress = self._restore() if (folder / runs.CHECKPOINT).exists() else runs.Progress(spec=self.spec)
         self.step, self.games, self.evaluations = progress.step, progress.games, list(progress.evaluations)
         self.parent = parent or progress.parent
@@ -140,16 +154,16 @@ class _Run:
             return True
         seeds = np.random.default_rng([self.plan.seed, self.step])
         torch.manual_seed(seeds.integers(MAX_SEED))
-        games = (
-            Game(int(seeds.integers(MAX_SEED)), epsilon=self.learner.epsilon(self.step), reseed=number < recipe.worlds)
-            for number in count()
-        )
+        games = (Game(int(seeds.integers(MAX_SEED)), reseed=number < recipe.worlds) for number in count())
+        self.explorer.rng, self.explorer.epsilon = seeds.spawn(1)[0], self.learner.epsilon(self.step)
         saved = time.monotonic()
         for steps in rollout(self.actor, self.worlds, games):
             self._learn(steps)
             done = self.step >= recipe.steps
             if done or self._crossed(LOG_EVERY):
                 self._log_readings()
+            if done or self._crossed(LOOK_EVERY):
+                self._log_insides()
             if done or self._crossed(recipe.evaluate_every):
                 self._evaluate()
             if done or self.stopped() or time.monotonic() - saved >= recipe.checkpoint_seconds:
@@ -165,10 +179,10 @@ class _Run:
     def _learn(self, steps: list[Step]) -> None:
         self.step += len(steps)
         self.learner.observe(steps, self.step)
-        epsilon = self.learner.epsilon(self.step)
-        for step in steps:
-            step.game.epsilon = epsilon
+        self.explorer.epsilon = self.learner.epsilon(self.step)
+        for world, step in enumerate(steps):
             if step.last:
+                self.explorer.left[world] = 0
                 self.games += 1
                 self.scores.append(step.score)
                 self.log.add_scalar("train/score", step.score, self.step)
@@ -187,9 +201,16 @@ class _Run:
         for name, value in readings.items():
             self.log.add_scalar(f"train/{name}", value, self.step)
 
+    def _log_insides(self) -> None:
+        stacks = self.learner.replay.spread(SAMPLES)
+        for name, share in dormant_shares(self.learner.online, stacks).items():
+            self.log.add_scalar(f"dormant/{name}", share, self.step)
+        if self.spec.attention:
+            self.log.add_image("mask", mask_picture(self.learner.online, stacks[:: SAMPLES // 8]), self.step)
+
     def _evaluate(self) -> None:
         scores: list[float] = []
-        games = [Game(seed, epsilon=0.001) for seed in range(len(self.evaluation_worlds))]
+        games = [Game(seed, epsilon=0.001) for seed in range(self.plan.recipe.evaluation_games)]
         for steps in rollout(self.evaluated, self.evaluation_worlds, games):
             scores += [step.score for step in steps if step.last]
             if self.stopped():
@@ -213,7 +234,6 @@ class _Run:
 
     def _save(self) -> None:
         self._log_readings()  # a diverged network must not replace a good checkpoint
-        replay = self.learner.replay
         progress = runs.Progress(
             spec=self.spec.changed(provenance=self._provenance()),
             parent=self.parent,
@@ -222,6 +242,6 @@ class _Run:
             seconds=time.monotonic() - self.began,
             evaluations=tuple(self.evaluations),
         )
-        places = torch.linspace(0, min(replay.added, replay.size) - 1, SAMPLES, device=replay.frames.device).long()
-        runs.write_checkpoint(self.folder, progress, self.learner.tensors() | {"samples": replay.stacks(places)})
+        samples = self.learner.replay.spread(SAMPLES)
+        runs.write_checkpoint(self.folder, progress, self.learner.tensors() | {"samples": samples})
         self.log.flush()
