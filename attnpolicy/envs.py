@@ -1,12 +1,13 @@
 """Worlds: environments that yield raw RGB frames and step without making the caller wait."""
 
 import math
+import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
-from functools import cache
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,12 +58,22 @@ class World(ABC):
         """Release the environment."""
 
 
+def _yield_to_others() -> None:
+    """Keep this thread, and those that it starts, from interrupting the one that wakes them: it has more to wake."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 class AtariWorld(World):
     """An emulator on a thread of its own. A frame is the maximum of the last two screens of the skip."""
 
     def __init__(self, spec: EnvSpec, atari: AtariSpec, game: str) -> None:
         height, width = cartridge(spec.id).screen
-        self._env = AtariVectorEnv(
+        # A seeded reset reloads the ROM, which takes as long as 300 steps, so it has a thread too.
+        self._resets = ThreadPoolExecutor(1, initializer=_yield_to_others)
+        make = partial(
+            AtariVectorEnv,
             game,
             num_envs=1,
             frameskip=atari.frame_skip,
@@ -78,9 +89,10 @@ class AtariWorld(World):
             reward_clipping=False,
             use_fire_reset=False,
         )
+        self._env = self._resets.submit(make).result()
         super().__init__(spec, tuple(action.name for action in self._env.ale.get_action_set()), 60 / atari.frame_skip)
         self._fire = self.actions.index("FIRE") if atari.auto_fire and "FIRE" in self.actions else None
-        self._resets = ThreadPoolExecutor(1)  # a seeded reset reloads the ROM, which takes as long as 300 steps
+        self._moves = list(np.arange(len(self.actions), dtype=np.int64)[:, None])
         self._starting: Future[tuple[Any, dict[str, Any]]] | None = None
         self._lives = 0
         self._new_life = False
@@ -90,7 +102,7 @@ class AtariWorld(World):
         self._starting = self._resets.submit(self._env.reset, seed=seed)
 
     def send(self, action: int) -> None:
-        self._env.send(np.array([self._fire if self._new_life and self._fire is not None else action], np.int64))
+        self._env.send(self._moves[self._fire if self._new_life and self._fire is not None else action])
 
     def receive(self) -> Arrival:
         if self._starting is not None:

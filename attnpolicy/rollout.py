@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 MAX_SEED = 2**31 - 1  # the emulator's seed is a C int
 MAX_GAMES = 100_000
+MIN_SHIFT = 3  # games: below that, one batch is quicker
 WORLDS = 16  # games at once when playing and testing: enough to batch the network and keep the emulators busy
 
 
@@ -119,24 +120,31 @@ def match_actions(policy: Sequence[str], world: World) -> list[int]:
     return [world.actions.index(name) for name in policy]
 
 
-def rollout(policy: Policy, worlds: Sequence[World], games: Iterable[Game]) -> Generator[list[Step]]:
+def _advance(policy: Policy, tables: Sequence[_Table], world_actions: Sequence[int]) -> list[Step]:
+    arrivals = [table.look() for table in tables]
+    decisions = policy.act(
+        [table.episode for table in tables],
+        [arrival.frame for arrival in arrivals],
+        saliency=[table.game.saliency for table in tables],
+        reward=[arrival.reward for arrival in arrivals],
+    )
+    return [t.move(a, d, world_actions) for t, a, d in zip(tables, arrivals, decisions, strict=True)]
+
+
+def rollout(policy: Policy, worlds: Sequence[World], games: Iterable[Game], shifts: int = 1) -> Generator[list[Step]]:
     """Play each game to its end, as many at once as there are worlds, and yield a step of each that is running.
 
     A new game takes the place in the list of the one that ended. The worlds step while the consumer works.
+    With two `shifts` they also step while the policy does: it decides for one half of them at a time.
     """
     world_actions = match_actions(policy.spec.actions, worlds[0])
     waiting = iter(games)
     tables = [_Table(world, game, policy.episode()) for world, game in zip(worlds, waiting, strict=False)]
     try:
         while tables:
-            arrivals = [table.look() for table in tables]
-            decisions = policy.act(
-                [table.episode for table in tables],
-                [arrival.frame for arrival in arrivals],
-                saliency=[table.game.saliency for table in tables],
-                reward=[arrival.reward for arrival in arrivals],
-            )
-            steps = [t.move(a, d, world_actions) for t, a, d in zip(tables, arrivals, decisions, strict=True)]
+            size = -(-len(tables) // shifts) if len(tables) >= shifts * MIN_SHIFT else len(tables)
+            groups = (tables[at : at + size] for at in range(0, len(tables), size))
+            steps = [step for group in groups for step in _advance(policy, group, world_actions)]
             yield steps
             for at, step in enumerate(steps):
                 if step.last:

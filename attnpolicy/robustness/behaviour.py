@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import cv2
+import numpy as np
 
 from attnpolicy.frames import Floats, Pixels, prepare, push
 from attnpolicy.functions import FunctionPolicy
@@ -12,6 +12,7 @@ from attnpolicy.policy import Decision, Policy
 from attnpolicy.rollout import Step
 from attnpolicy.turn import Saliency
 
+BLANK = 1e-12  # a map with less weight than this looks nowhere
 DENSE = 128  # a game's first steps are all compared with their clean frames
 STRIDE = 23  # and after those, one in this many: a prime, to keep out of step with flicker and the like
 
@@ -21,14 +22,21 @@ def saliency_of(policy: Policy) -> Saliency | None:
 
 
 def is_function(policy: Policy) -> bool:
-    """A function has no values, takes whole frames, and may remember them where we cannot see."""
+    """A function has no values, and takes whole frames."""
     return isinstance(policy, FunctionPolicy)
+
+
+def remembers(policy: Policy) -> bool:
+    """Whether a decision may depend on more than the stack."""
+    return bool(policy.spec.state_size) or is_function(policy)
 
 
 def drift(before: Floats, after: Floats) -> float:
     """The share of the map's weight that is somewhere else: the total variation distance."""
-    shares = [(weights := each + 1e-9) / cv2.sumElems(weights)[0] for each in (before, after)]
-    return min(1.0, cv2.norm(shares[0], shares[1], cv2.NORM_L1) / 2)
+    first, second = float(before.sum()), float(after.sum())
+    if min(first, second) < BLANK:
+        return float(max(first, second) >= BLANK)
+    return min(1.0, float(np.abs(before * (second / first) - after).sum()) / second / 2)
 
 
 class Tally(NamedTuple):
@@ -40,7 +48,7 @@ class Tally(NamedTuple):
     moved: float = 0
 
     def plus(self, other: "Tally", weight: float = 1) -> "Tally":
-        return Tally(*(mine + weight * theirs for mine, theirs in zip(self, other, strict=True)))
+        return Tally(*[mine + weight * theirs for mine, theirs in zip(self, other, strict=True)])
 
 
 def contrast(clean: Decision, perturbed: Decision, action: int) -> Tally:
@@ -69,7 +77,7 @@ class Twin:
     def __init__(self, policy: Policy, seed: int) -> None:
         self.episode, self.tally = policy.episode(), Tally()
         self._spec, self._seed = policy.spec, seed
-        self._remembers = bool(policy.spec.state_size) or is_function(policy)
+        self._remembers = remembers(policy)
         self._unseen: deque[Pixels] = deque(maxlen=policy.spec.frames.stack - 1)
 
     def weight(self, index: int) -> int:

@@ -54,7 +54,7 @@ class Bench(ABC):
             policy_version=self.policy.version,
             perturbation=shrunk.spec if shrunk else None,
             functions=Function.all_in(shrunk),
-            imports=tuple(map(as_option, modules_behind(shrunk, self.env and self.env.id))),
+            imports=tuple(map(as_option, modules_behind(shrunk, self.env.id if self.env else None))),
             trace=showing.trace,
             **place,
         )

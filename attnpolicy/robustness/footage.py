@@ -1,44 +1,31 @@
 """Testing on a recording: the same frames, clean and perturbed, with no environment."""
 
-from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
 from attnpolicy.errors import InputError
-from attnpolicy.frames import Encoding, Pixels, align, prepare
-from attnpolicy.pictures import embed, overlay, side_by_side, thumbnail
+from attnpolicy.frames import Pixels, align
+from attnpolicy.pictures import embed, overlay, side_by_side
 from attnpolicy.policy import Decision, Policy
 from attnpolicy.terminal import Bar
 
-from .behaviour import Tally, contrast, figures, is_function, saliency_of
+from .behaviour import Tally, contrast, figures, is_function
 from .bench import Bench
 from .cases import Case, Showing
-from .footage_cases import Reel, Shot, shrink_moments
-from .perturbations import Effect
+from .footage_cases import shrink_moments
 from .report import ConditionResult, Moment, Replayed
+from .screening import Reel, Views, screen
 from .statistics import Judgement, Series, judge_agreement
 from .suites import CLEAN, Condition
 
-Item = TypeVar("Item")
-
 AT_ONCE = 16  # conditions in one pass through the recording
-AHEAD_BYTES = 2**22  # of raw frames that are perturbed ahead of the network
 WORST = 3  # moments kept for each condition
 APART = 30  # frames between them
 NEW_LEVELS, NEW_SHARE = 16, 0.002  # a picture is new when this share of the network's input has changed by so much
-
-
-class _Views(NamedTuple):
-    """One frame under each condition, clean first."""
-
-    shot: Shot
-    effects: list[Effect]
-    inputs: list[Pixels]
-    thumbnails: list[Pixels]
 
 
 class _Slip(NamedTuple):
@@ -56,15 +43,15 @@ class _Lane:
         self.agreed, self.tally = Series(), Tally()
         self.slips: list[_Slip] = []
 
-    def add(self, views: _Views, at: int, decisions: Sequence[Decision], apart: int) -> None:
-        pair, shot = (decisions[0], decisions[at]), views.shot
-        action = views.effects[at - 1].action(pair[1].action, shot.step)
+    def add(self, views: Views, at: int, decisions: Sequence[Decision], apart: int) -> None:
+        pair = decisions[0], decisions[at]
+        action = views.effects[at - 1].action(pair[1].action, views.step)
         found = contrast(*pair, action)
         self.agreed.add(not found.differed)
         self.tally = self.tally.plus(found)
         if found.differed:
             pictures = views.thumbnails[0], views.thumbnails[at]
-            slip = _Slip((found.given_up, found.moved), shot.number, (pair[0].action, action), pictures, pair)
+            slip = _Slip((found.given_up, found.moved), views.number, (pair[0].action, action), pictures, pair)
             near = [other for other in self.slips if slip.frame - other.frame < apart]
             if all(slip.badness > other.badness for other in near):
                 far = [other for other in self.slips if slip.frame - other.frame >= apart]
@@ -95,50 +82,16 @@ class Footage(Bench):
     def __init__(self, policy: Policy, source: str, threshold: float, quiet: bool, reel: Reel) -> None:
         super().__init__(policy, source, threshold, quiet)
         self._reel, self._variety = reel, _Variety()
-        self._raw = is_function(policy)
-        self._encoding: Encoding = "rgb" if self._raw else policy.spec.frames.colour
-
-    def _input(self, frame: Pixels) -> Pixels:
-        """Resize on the reader's thread. The policy leaves a frame of its own size as it is."""
-        return frame if self._raw else prepare(self.policy.spec.frames, frame).transpose(1, 2, 0)
-
-    def _views(self, conditions: Sequence[Condition]) -> Generator[list[_Views]]:
-        with closing(self._reel.shots()) as shots:
-            batch = []
-            for shot in shots:
-                if shot.step == 0:
-                    effects = [c.perturbation.start(shot.seed) for c in conditions if c.perturbation]
-                views = _Views(shot, effects, [self._input(shot.frame)], [thumbnail(shot.frame)])
-                for effect in effects:
-                    same = (frame := effect.frame(shot.frame, shot.step)) is shot.frame
-                    views.inputs.append(views.inputs[0] if same else self._input(frame))
-                    views.thumbnails.append(views.thumbnails[0] if same else thumbnail(frame))
-                batch.append(views)
-                if len(batch) * len(views.inputs) * shot.frame.size >= AHEAD_BYTES or len(batch) == 64:
-                    yield batch
-                    batch = []
-            yield batch
 
     def _pass(self, conditions: Sequence[Condition], title: str) -> list[_Lane]:
-        lanes, variety, policy = [_Lane() for _ in conditions], _Variety(), self.policy
-        channels, apart = policy.spec.frames.channels, APART * self._reel.every
-        batches = _ahead(self._views(conditions))
-        with Bar(title, self._reel.length, self.quiet) as bar, ExitStack() as playing, closing(batches):
-            for views in (views for batch in batches for views in batch):
-                if views.shot.step == 0:
-                    playing.close()
-                    episodes = [playing.enter_context(policy.episode()) for _ in views.inputs]
-                decisions = policy.act(
-                    episodes,
-                    views.inputs,
-                    saliency=saliency_of(policy),
-                    reward=views.shot.reward,
-                    encoding=self._encoding,
-                )
-                assert episodes[0].observation is not None
-                variety.add(episodes[0].observation[-channels:].reshape(1, -1), decisions[0].action)
+        lanes, variety = [_Lane() for _ in conditions], _Variety()
+        perturbations = [condition.perturbation for condition in conditions if condition.perturbation]
+        screening = screen(self.policy, self._reel, perturbations)
+        with Bar(title, self._reel.length, self.quiet) as bar, closing(screening):
+            for views, decisions in screening:
+                variety.add(views.seen, decisions[0].action)
                 for at, lane in enumerate(lanes, 1):
-                    lane.add(views, at, decisions, apart)
+                    lane.add(views, at, decisions, APART * self._reel.every)
                 bar.show(variety.frames, variety.frames * len(lanes), f"{variety.frames:,} frames")
         if not variety.frames:
             raise InputError(f"{self._reel.path} has no frames.")
@@ -207,12 +160,3 @@ class Footage(Bench):
         reel, frames = self._reel, self._variety.frames
         rate = reel.recording.rate
         return {"recording": Replayed(path=reel.path, frames=frames, every=reel.every, rate=rate, seed=reel.seed)}
-
-
-def _ahead(items: Generator[Item]) -> Generator[Item]:
-    """Make each item on another thread, while the one before it is used."""
-    with closing(items), ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = reader.submit(next, items, None)
-            yield item

@@ -1,59 +1,23 @@
 """A failure at one frame of a recording: reading up to it, shrinking it, and showing it."""
 
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from functools import cache
-from itertools import islice
-from typing import NamedTuple
 
 from attnpolicy.errors import InputError
 from attnpolicy.frames import Pixels
 from attnpolicy.pictures import side_by_side, thumbnail
 from attnpolicy.policy import Policy
-from attnpolicy.recordings import open_recording
 
 from .cases import MAX_LEAD_IN, NoCaseError, OnRecording, Showing, Trace, digest_of
 from .perturbations import Perturbation
+from .screening import Reel, Shot
 from .shrink import shrink
 
 LEAD_IN_BYTES = 2**26
 CLIP_FRAMES = 12
 CLIP_RATE = 4
-
-
-class Shot(NamedTuple):
-    number: int  # in the file
-    step: int  # in its episode, among the frames that are used
-    seed: int  # its episode's
-    frame: Pixels
-    reward: float
-
-
-class Reel:
-    """A recording as a test reads it: one frame in `every`, and at most `limit` of those."""
-
-    def __init__(self, path: str, seed: int, every: int = 1, limit: int | None = None) -> None:
-        if every < 1 or (limit is not None and limit < 1):
-            raise InputError("--every and --max-steps are 1 or more.")
-        self.recording = open_recording(path)
-        self.path, self.seed, self.every, self.limit = path, seed, every, limit
-        self.length = min(filter(None, (limit, -(-(self.recording.length or 0) // every))), default=None)
-
-    def shots(self) -> Generator[Shot]:
-        with closing(self.recording.frames()) as frames:
-            yield from islice(self._shots(frames), self.limit)
-
-    def _shots(self, frames: Generator[Pixels]) -> Generator[Shot]:
-        start, seed, earned, rewards = 0, self.seed - 1, 0.0, self.recording.rewards
-        for number, frame in enumerate(frames):
-            if number in self.recording.starts:
-                start, seed, earned = number, seed + 1, 0.0
-            earned += 0 if rewards is None else float(rewards[number])
-            index, skipped = divmod(number - start, self.every)
-            if not skipped:
-                yield Shot(number, index, seed, frame, earned)
-                earned = 0.0
 
 
 class _Excerpt:

@@ -138,7 +138,7 @@ class Games(Bench):
         try:
             with (
                 open_changed(self.env, change, width) as worlds,
-                closing(rollout(self.policy, worlds, games())) as loop,
+                closing(rollout(self.policy, worlds, games(), shifts=2 if self.env.atari else 1)) as loop,
             ):
                 for steps in loop:
                     shadow(self.policy, [(twin, s) for s in steps if (twin := running[s.game].twin) and not s.last])

@@ -21,11 +21,11 @@ from . import journal
 from .bench import Bench
 from .cases import NoCaseError
 from .footage import Footage
-from .footage_cases import Reel
 from .games import Games, Schedule, Watch, rehearse
 from .limits import find_limits
 from .own import import_all
 from .report import ConditionResult, Report
+from .screening import Reel
 from .statistics import worst
 from .suite_files import Extra, assemble
 from .suites import CLEAN, EPISODES, THRESHOLD, Condition, Suite, check_threshold

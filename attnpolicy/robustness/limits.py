@@ -32,9 +32,9 @@ class _Search:
         points = sorted(self.points.values(), key=lambda point: abs(point.strength - self.kind.neutral))
         held = [self.kind.neutral, *(point.strength for point in points)]
         at = next((at for at, point in enumerate(points) if point.figure < self.threshold), len(points))
-        plain = not (self.perturbation.options or self.perturbation.parts or self.condition.env)
+        name = self.perturbation.name + "".join(f", {key} {value}" for key, value in self.perturbation.options)
         return Limit(
-            name=self.perturbation.name if plain else self.condition.name,
+            name=self.condition.name if self.perturbation.parts or self.condition.env else name,
             unit=self.kind.unit,
             threshold=self.threshold,
             neutral=self.kind.neutral,
