@@ -3,6 +3,7 @@
 import signal
 import sys
 from importlib.metadata import entry_points, version
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated
 
@@ -175,6 +176,8 @@ def main() -> None:
     for entry in others:
         if entry.name == asked or asked not in (*own, *others.names):  # help and typos need the whole list
             app.command(entry.name)(entry.load())
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the terminal's encoding lacks
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwind, so that children are stopped
     try:
         app(prog_name="attnpolicy")

@@ -1,5 +1,6 @@
 """Worlds: environments that yield raw RGB frames and step without making the caller wait."""
 
+import inspect
 import math
 import os
 import sys
@@ -16,6 +17,7 @@ import gymnasium
 import numpy as np
 from ale_py import roms
 from ale_py.vector_env import AtariVectorEnv
+from gymnasium.envs.registration import load_env_creator
 from gymnasium.spaces import Box, Discrete
 
 from attnpolicy.errors import InputError, UnknownNameError
@@ -191,6 +193,7 @@ class GymWorld(World):
         try:
             self._env = gymnasium.make(spec.id, **spec.options)  # type: ignore[arg-type]
         except (gymnasium.error.Error, ImportError, TypeError, ValueError, AssertionError) as error:
+            _require_keywords(spec)
             raise InputError(f"Gymnasium cannot make {spec.id}: {error}") from None
         seen, actions = self._env.observation_space, self._env.action_space
         if not (
@@ -229,6 +232,17 @@ class GymWorld(World):
 
     def close(self) -> None:
         self._env.close()
+
+
+def _require_keywords(spec: EnvSpec) -> None:
+    """Name the nearest valid keyword, where the environment's signature lists them all."""
+    entry = gymnasium.registry.get(spec.id.rpartition(":")[2])
+    with suppress(ImportError, AttributeError, TypeError):
+        maker: Any = entry and entry.entry_point
+        known = inspect.signature(load_env_creator(maker) if isinstance(maker, str) else maker).parameters
+        unknown = sorted(spec.options.keys() - known.keys() - inspect.signature(gymnasium.make).parameters.keys())
+        if unknown and known and all(parameter.kind != parameter.VAR_KEYWORD for parameter in known.values()):
+            raise UnknownNameError(f"{spec.id} keyword", unknown[0], known) from None
 
 
 def _rgb(image: Pixels) -> Pixels:
@@ -270,7 +284,7 @@ def choose(policy: PolicySpec, env_id: str | None = None, max_steps: int | None 
                 named = named.changed(atari=named.atari.changed(frame_skip=spec.atari.frame_skip))
             spec = named
     elif spec is None:
-        raise InputError("The policy's spec names no environment. Pass one with --env.")
+        raise InputError("The policy's spec names no environment. Pass one with --env, or test on --frames.")
     elif ":" in spec.id:
         raise InputError(f"The policy's environment would import a Python module. To allow it, pass --env {spec.id}")
     if changes := {key: value for key, value in atari.items() if value is not None}:

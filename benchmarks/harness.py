@@ -44,7 +44,7 @@ def bare(steps, **frames):
     return actions.size / (time.perf_counter() - began)
 
 
-def sb3(paper, steps, envs=8):
+def sb3(suite, steps, envs=8):
     """`evaluate_policy` on 8 environments, from its first step. In `paper`, a quarter of them have each condition."""
     import torch
     from skimage import color, util
@@ -69,7 +69,7 @@ def sb3(paper, steps, envs=8):
         env = MaxAndSkipEnv(gymnasium.make("PongNoFrameskip-v4", max_episode_steps=4 * (steps // envs)))
         return WarpFrame(gymnasium.wrappers.TransformObservation(env, change, None) if change else env)
 
-    changes = cycle({"suite": [None, noise, partial(tint, hue=0.25), tint], "clean": [None]}[paper])
+    changes = cycle({"paper": [None, noise, partial(tint, hue=0.25), tint], "clean": [None]}[suite])
     env = VecTransposeImage(VecFrameStack(DummyVecEnv([partial(make, next(changes)) for _ in range(envs)]), 4))
     torch.set_num_threads(1)
     times = []
@@ -101,7 +101,7 @@ def main():
     contestants = {
         "attnpolicy, paper": partial(ours, "paper", options.episodes, options.max_steps),
         "attnpolicy, clean": partial(ours, Suite("clean", ()), 2 * options.episodes, options.max_steps),
-        "SB3, paper": partial(sb3, "suite", 640),
+        "SB3, paper": partial(sb3, "paper", 640),
         "SB3, clean": partial(sb3, "clean", 2000),
         "bare, raw frames": partial(bare, 8000, **raw),
         "bare, 84x84 grey": partial(bare, 8000),

@@ -87,6 +87,17 @@ def test_a_case_says_when_its_recording_is_another(recording, tmp_path):
         replay(case, cue(), own=[SHIFTED], frames=saved(tmp_path, cue_frames(20)))
 
 
+def test_a_masked_action_and_a_name_that_is_not_utf_8_still_give_a_report(recording, tmp_path):
+    class Masking(Forgetful):
+        def run(self, *arguments):
+            values, *rest = super().run(*arguments)
+            return np.where(values == values.max(axis=1, keepdims=True), values, -np.inf), *rest
+
+    run_suite(LocalPolicy("caf\udce9", Masking()), perturb=SHIFTED, frames=recording, max_steps=20, out=tmp_path)
+    stored = json.loads((tmp_path / "report.json").read_text())
+    assert stored["policy"] == "caf\udce9" and 1e38 < stored["conditions"][1]["value_given_up"] < np.inf
+
+
 def test_limits_are_found_on_a_recording(recording):
     [limit] = run_suite(cue(), perturb=SHIFTED, frames=recording, max_steps=60, find_limit=True, cases=0).limits
     assert limit.holds < 0.3 <= limit.breaks <= limit.holds + 0.02

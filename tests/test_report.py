@@ -11,7 +11,7 @@ from toys import CUE_SPEC
 
 from attnpolicy.local import LocalPolicy
 from attnpolicy.robustness.harness import run_suite
-from attnpolicy.robustness.perturbations import make
+from attnpolicy.robustness.perturbations import during, make
 from attnpolicy.robustness.report import Report
 from attnpolicy.robustness.suites import condition
 
@@ -64,7 +64,10 @@ MEASURE = """<iframe src="report.html" style="width: 360px; height: 700px; borde
 def test_a_page_of_100_conditions_reads_well_on_a_phone(tmp_path):
     fine = [condition(make("darkness", n / 500), name=f"a_long_name_with_no_spaces_in_it_{n}") for n in range(1, 100)]
     worst = condition(SHIFTED, name="the worst")
-    run_suite(cue(), perturb=[*fine, worst], episodes=3, max_steps=9, find_limit=True, out=tmp_path, seed=3)
+    unsettled = condition(during(SHIFTED, 0, 0), name="unsettled", threshold=0.83)
+    run_suite(
+        cue(), perturb=[*fine[1:], unsettled, worst], episodes=3, max_steps=9, find_limit=True, out=tmp_path, seed=3
+    )
     assert (tmp_path / "report.html").stat().st_size < 2_000_000
     (tmp_path / "measure.html").write_text(MEASURE)
     flags = "--headless --no-sandbox --disable-gpu --no-first-run --allow-file-access-from-files --dump-dom"
@@ -74,6 +77,6 @@ def test_a_page_of_100_conditions_reads_well_on_a_phone(tmp_path):
     seen = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom.stdout, re.S)[1]))
     assert (seen["overflow"], seen["requests"], seen["lost"]) == (0, 0, 0)
     assert seen["first"][0] == "cue fails the custom suite" and seen["first"][1].startswith("the worst: It keeps")
-    assert seen["rows"] == ["fail"] + ["pass"] * 100
+    assert seen["rows"] == ["fail", "inconclusive"] + ["pass"] * 99
     assert len(seen["images"]) == 102 and min(seen["images"]) > 0
-    assert len(seen["curves"]) == 2 and min(seen["curves"]) > 200
+    assert len(seen["curves"]) == 3 and min(seen["curves"]) > 200

@@ -155,6 +155,12 @@ def test_episodes_of_another_version_or_setting_are_not_reused(tmp_path, version
     assert played(cue(version), tmp_path, **options)[1] == 20
 
 
+def test_another_test_in_the_same_folder_leaves_the_unfinished_episodes(tmp_path):
+    played(cue(), tmp_path, stop_after=8)
+    played(cue("2"), tmp_path)
+    assert played(cue(), tmp_path)[1] == 12 and not (tmp_path / "unfinished.jsonl").exists()
+
+
 def test_a_function_has_no_version_and_so_starts_afresh(tmp_path):
     played(FunctionPolicy(brightest, "Cue-v0"), tmp_path, stop_after=8)
     assert played(FunctionPolicy(brightest, "Cue-v0"), tmp_path)[1] == 20

@@ -100,7 +100,7 @@ def test_a_seed_gives_the_same_frames_in_any_order_and_on_any_world(env):
         (EnvSpec(id="Shaped-v0", options={"shape": [64, 64, 3], "dtype": "float32"}), "float32"),
         (EnvSpec(id="Shaped-v0", options={"shape": [64, 64, 3], "continuous": True}), "Box actions"),
         (EnvSpec(id="ALE/Pnog-v5"), "Did you mean.*Pong"),
-        (EnvSpec(id="Cue-v0", options={"prise": 1}), "prise"),
+        (EnvSpec(id="Cue-v0", options={"prise": 1}), "Did you mean 'prize'"),
         (EnvSpec(id="ALE/Pong-v5"), "env.atari"),
     ],
 )

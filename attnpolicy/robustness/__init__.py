@@ -1,1 +1,1 @@
-"""Play a policy under perturbed frames, and judge how much of its score it keeps."""
+"""Test a policy under perturbations, in live games or on a recording, and reproduce what breaks it."""

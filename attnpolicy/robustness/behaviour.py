@@ -10,7 +10,7 @@ from attnpolicy.frames import Floats, Pixels, prepare, push
 from attnpolicy.functions import FunctionPolicy
 from attnpolicy.policy import Decision, Policy
 from attnpolicy.rollout import Step
-from attnpolicy.turn import Saliency
+from attnpolicy.turn import MAX_REWARD, Saliency
 
 BLANK = 1e-12  # a map with less weight than this looks nowhere
 DENSE = 128  # a game's first steps are all compared with their clean frames
@@ -54,7 +54,8 @@ class Tally(NamedTuple):
 def contrast(clean: Decision, perturbed: Decision, action: int) -> Tally:
     """Compare the action that was carried out with the one for the clean frame, by the clean frame's values."""
     differs = action != clean.action
-    given_up = float(clean.values[clean.action] - clean.values[action]) if differs else 0
+    given_up = float(clean.values[clean.action]) - float(clean.values[action]) if differs else 0
+    given_up = min(MAX_REWARD, given_up)  # a masked action's logit is infinite
     if clean.saliency is None or perturbed.saliency is None:
         return Tally(1, differs, given_up)
     return Tally(1, differs, given_up, drift(clean.saliency, perturbed.saliency))

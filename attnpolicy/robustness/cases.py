@@ -1,6 +1,7 @@
 """A failure as a small file: all that is needed to make it happen again."""
 
 import hashlib
+import json
 import re
 import shlex
 from collections.abc import Iterable
@@ -85,11 +86,16 @@ class Case(Stored):
     @property
     def file(self) -> str:
         """Its place in a report's folder. The name follows the contents, so no later test overwrites another case."""
-        return f"cases/{slug(self.condition)}-{digest_of([self.model_dump_json().encode()])[:8]}.json"
+        return f"cases/{slug(self.condition)}-{digest_of([as_json(self).encode()])[:8]}.json"
 
     def command(self, folder: Path) -> str:
         imports = [word for module in self.imports for word in ("--import", module)]
         return shlex.join(["attnpolicy", "replay", str(folder / self.file), "--policy", self.policy, *imports])
+
+
+def as_json(value: Settings) -> str:
+    """Unlike pydantic's own, this can hold a file name that is not UTF-8."""
+    return json.dumps(value.model_dump(), indent=2) + "\n"
 
 
 def slug(text: str) -> str:

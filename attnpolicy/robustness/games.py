@@ -101,13 +101,13 @@ class Games(Bench):
         return self._lane(Condition("random play", "", env=change), random=True)
 
     def _outcomes(self, lane: _Lane) -> list[Outcome]:
-        return [self._schedule.journal.outcomes[lane.key][seed] for seed in self._schedule.seeds]
+        return [self._schedule.journal.outcomes(lane.key)[seed] for seed in self._schedule.seeds]
 
     def _returns(self, lane: _Lane) -> tuple[float, ...]:
         return tuple(outcome.score for outcome in self._outcomes(lane))
 
     def _left(self, lane: _Lane) -> Iterator[int]:
-        return (seed for seed in self._schedule.seeds if seed not in self._schedule.journal.outcomes[lane.key])
+        return (seed for seed in self._schedule.seeds if seed not in self._schedule.journal.outcomes(lane.key))
 
     def measure(self, conditions: Sequence[Condition], title: str, pictures: bool = False) -> list[ConditionResult]:
         clip_frames = pictures * (CLIP_FRAMES if len(conditions) <= MAX_CLIPS else 1)

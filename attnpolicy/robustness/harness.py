@@ -92,14 +92,15 @@ def run_suite(
     imported = import_all([imports] if isinstance(imports, str) else imports)
     with opened(policy, env.id if isinstance(env, EnvSpec) else env) as playing:
         place = None if frames is not None else _place(playing.spec, env, max_steps, sticky_actions)
-        suite = assemble(suite, perturb if isinstance(perturb, list | tuple) else [perturb], place, imported)  # type: ignore[list-item]
+        extras = perturb if isinstance(perturb, Sequence) and not isinstance(perturb, str) else [perturb]
+        suite = assemble(suite, extras, place, imported)
         threshold = next(given for given in (threshold, suite.threshold, THRESHOLD) if given is not None)
         seeds = seed_range(seed, next(given for given in (episodes, suite.episodes, EPISODES) if given is not None))
         source = playing.name if isinstance(policy, Policy) else os.fspath(policy)
-        conditions, unfinished = (
-            (CLEAN, *suite.conditions),
-            None if out is None else _writable(Path(out)) / journal.NAME,
-        )
+        conditions = CLEAN, *suite.conditions
+        folder = None if out is None else _writable(Path(out))
+        resumable = place is not None and playing.version not in NO_VERSION
+        kept = journal.Journal(folder / journal.NAME if folder and resumable else None, resume)
         bench: Bench
         if place is None:
             assert frames is not None
@@ -107,7 +108,6 @@ def run_suite(
             where = f"on {frames}: suite {suite.name}"
         else:
             rehearse(playing, place, conditions)
-            kept = journal.Journal(None if playing.version in NO_VERSION else unfinished, resume)
             bench = Games(playing, source, threshold, quiet, Schedule(place, seeds, worlds, kept, watch))
             where = f"in {place.summary}: suite {suite.name}, {len(seeds)} episodes a condition"
         if not quiet:
@@ -130,10 +130,9 @@ def run_suite(
             command=command,
             **bench.facts(),
         )
-    if unfinished is not None:
-        report.write(unfinished.parent)
-        if place is not None:
-            unfinished.unlink(missing_ok=True)
+    if folder:
+        report.write(folder)
+        kept.finish()
     return report
 
 

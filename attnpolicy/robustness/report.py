@@ -10,7 +10,7 @@ from attnpolicy.files import write_text
 from attnpolicy.spec import EnvSpec, PolicySpec, Settings, Stored
 from attnpolicy.terminal import printable
 
-from .cases import Case
+from .cases import Case, as_json
 from .page import render
 from .perturbations import PerturbationSpec
 from .statistics import WORST_FIRST, Verdict, percent
@@ -172,8 +172,8 @@ class Report(Stored):
         """Write `report.json`, `junit.xml`, `report.html` and any cases, and return the page's path."""
         folder = Path(folder)
         for case in filter(None, (condition.case for condition in self.conditions)):
-            write_text(folder / case.file, case.model_dump_json(indent=2) + "\n")
-        write_text(folder / "report.json", self.model_dump_json(indent=2) + "\n")
+            write_text(folder / case.file, as_json(case))
+        write_text(folder / "report.json", as_json(self))
         write_text(folder / "junit.xml", _junit(self, folder))
         write_text(folder / "report.html", render(self, folder))
         return folder / "report.html"

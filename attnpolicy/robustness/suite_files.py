@@ -18,6 +18,7 @@ from .own import allowed_function, import_all
 from .perturbations import CATALOGUE, Perturbation, compose, from_function, make
 from .suites import BUILT_IN, MAX_CONDITIONS, MAX_NAME, Condition, Suite, condition, distinct
 
+CUSTOM = "custom"  # the name of conditions that were given one by one
 MAX_BYTES = 2**20
 PATH_OPTIONS = ("path",)  # in a file, these are relative to it
 
@@ -192,14 +193,15 @@ def assemble(
 ) -> Suite:
     """A suite with some more conditions. With neither, it is `paper`. `env` is None for a recording."""
     if suite is None:
-        suite = Suite("custom", ()) if extras else "paper"
+        suite = Suite(CUSTOM, ()) if extras else "paper"
     if isinstance(suite, str) and (suite in BUILT_IN or not (Path(suite).suffix or Path(suite).is_file())):
         suite = Suite(suite, tuple(_built_in(suite, env)))
     elif not isinstance(suite, Suite):
         suite = read_suite(Path(suite).expanduser(), env, imported)
     more = [parse_perturbation(extra, imported) if isinstance(extra, str) else extra for extra in extras]
     added = [extra if isinstance(extra, Condition) else condition(_perturbation(extra)) for extra in more]
-    return replace(suite, conditions=distinct([*suite.conditions, *added]))
+    name = f"{suite.name}+{CUSTOM}" if added and suite.conditions else suite.name
+    return replace(suite, name=name, conditions=distinct([*suite.conditions, *added]))
 
 
 def _perturbation(given: Any) -> Perturbation:
