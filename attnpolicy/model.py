@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from binascii import a2b_base64
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +11,7 @@ import numpy as np
 from attnpolicy.errors import InputError
 from attnpolicy.frames import Floats, Pixels
 from attnpolicy.sessions import MAX_BATCH, open_session
-from attnpolicy.spec import METADATA_KEY, PolicySpec
+from attnpolicy.spec import METADATA_KEY, PRECISE_KEY, PolicySpec
 
 
 class Carried(NamedTuple):
@@ -36,22 +37,31 @@ class Model(Protocol):
         """Evaluate a batch of stacks, [B, stack * channels, h, w]. A recurrent network needs `carried`."""
 
 
-class OnnxModel:
-    """A policy file, checked against its own spec and warmed up."""
+def precise(model: Model) -> Model:
+    """The model in full precision. Probes need it: their effects are smaller than int8's rounding."""
+    return getattr(model, "original", None) or model
 
-    def __init__(self, path: Path, threads: int = 1, device: str = "cpu") -> None:
-        data = path.read_bytes()  # once, so that the version is that of the weights even if the file is being replaced
-        self.version = hashlib.sha256(data).hexdigest()[:16]
-        self._session = open_session(data, str(path), threads, device)
+
+class OnnxModel:
+    """A policy file, checked against its own spec and warmed up. `data` stands in for the file's contents."""
+
+    def __init__(self, path: Path, threads: int = 1, device: str = "cpu", data: bytes | None = None) -> None:
+        # Read once, so that the version is that of the weights even if the file is being replaced.
+        self.data = path.read_bytes() if data is None else data
+        self.version = hashlib.sha256(self.data).hexdigest()[:16]
+        self._session = open_session(self.data, str(path), threads, device)
         self.provider: str = self._session.get_providers()[0]
-        stored = self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
-        if stored is None:
+        metadata = self._session.get_modelmeta().custom_metadata_map
+        if METADATA_KEY not in metadata:
             raise InputError(
                 f"{path} is an ONNX model, but has no attnpolicy spec to say how to feed it. "
-                "Use a file that `attnpolicy train` or `attnpolicy export` wrote."
+                "Make a policy file of it with `attnpolicy import`."
             )
-        self.spec = PolicySpec.from_json(stored, f"The spec in {path}")
+        self.spec = PolicySpec.from_json(metadata[METADATA_KEY], f"The spec in {path}")
         self._warm_up(path)
+        self.original: OnnxModel | None = None
+        if self.spec.int8 and data is None:
+            self.original = OnnxModel(path, threads, device, a2b_base64(metadata.get(PRECISE_KEY, "")))
 
     def _warm_up(self, path: Path) -> None:
         spec = self.spec

@@ -18,7 +18,7 @@ class Episode(Memory):
     def act(self, frame: Frame, **options: Unpack[Options]) -> Decision:
         """Decide on the newest frame: uint8 [H, W, 3] in RGB order, unless `encoding` says otherwise.
 
-        The keywords are `saliency`, `reward`, `frame_id`, `encoding` and `deadline`.
+        The keywords are `saliency`, `reward`, `frame_id`, `encoding`, `deadline`, `map_side` and `overlay`.
         """
         return self.policy.act([self], [frame], **options)[0]
 

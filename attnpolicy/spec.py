@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 from attnpolicy.errors import InputError
 
 METADATA_KEY = "attnpolicy.spec"
+PRECISE_KEY = "attnpolicy.fp32"  # in an int8 file: the file that it was made from, in base64
 
 
 class Settings(BaseModel):

@@ -1,6 +1,7 @@
 """8-bit arithmetic for the CPU, chosen only where the policy is shown to play the same."""
 
 import logging
+from base64 import b64encode
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,7 +18,7 @@ from attnpolicy.local import LocalPolicy, load
 from attnpolicy.model import OnnxModel
 from attnpolicy.robustness.statistics import judge
 from attnpolicy.rollout import WORLDS, Game, Step, rollout, seed_range
-from attnpolicy.spec import METADATA_KEY, EnvSpec, Int8Check
+from attnpolicy.spec import METADATA_KEY, PRECISE_KEY, EnvSpec, Int8Check
 
 LEAST_WEIGHTS = 8000  # a smaller layer gains less than its conversions cost
 SAMPLES = 2048  # stacks: half set the ranges, and half measure agreement
@@ -26,7 +27,7 @@ LEAST_RETENTION = 0.9
 
 
 def write_int8(source: Path, path: Path, env: EnvSpec, episodes: int, watch: Callable[[list[Step]], None]) -> Int8Check:
-    """Write `source` with its large layers in int8, or raise if that changes its play. It plays `3 * episodes` games."""
+    """Write `source` with its large layers in int8, or raise if that changes its play. Plays `3 * episodes` games."""
     original, seeds = load(source), seed_range(0, episodes)
     if original.spec.int8 or original.spec.state_size:
         raise InputError(f"{source} is {'int8 already' if original.spec.int8 else 'recurrent'}, so it stays as it is.")
@@ -34,7 +35,7 @@ def write_int8(source: Path, path: Path, env: EnvSpec, episodes: int, watch: Cal
 
     def play(policy: LocalPolicy, epsilon: float = 0) -> list[float]:
         nonlocal seen
-        scores = {}
+        scores: dict[int, float] = {}
         for steps in rollout(policy, worlds, [Game(seed, epsilon=epsilon) for seed in seeds]):
             watch(steps)
             scores |= {step.game.seed: step.score for step in steps if step.last}
@@ -59,7 +60,8 @@ def write_int8(source: Path, path: Path, env: EnvSpec, episodes: int, watch: Cal
         check = Int8Check.model_validate(
             {"agreement": agreement, "retention": found.figure, "interval": found.interval, "episodes": episodes}
         )
-        onnx.helper.set_model_props(model, {METADATA_KEY: original.spec.changed(int8=check).model_dump_json()})
+        spec, precise = original.spec.changed(int8=check).model_dump_json(), b64encode(source.read_bytes()).decode()
+        onnx.helper.set_model_props(model, {METADATA_KEY: spec, PRECISE_KEY: precise})
         scratch.write_bytes(model.SerializeToString())
     return check
 

@@ -8,11 +8,13 @@ from typing import Any, Literal, NamedTuple, Self, TypedDict, get_args
 
 import numpy as np
 
+from attnpolicy.drawing import Canvas, Overlay, canvas_for
 from attnpolicy.errors import InputError, LateError, UnknownNameError
-from attnpolicy.frames import Encoding, Floats, Frame, Pixels, align, prepare, push, unpack
+from attnpolicy.frames import Encoding, Floats, Frame, Pixels, prepare, push, unpack
 from attnpolicy.spec import PolicySpec
 
-Saliency = Literal["attention"]
+Saliency = Literal["attention", "perturbation", "sarfa"]
+PROBED: tuple[Saliency, ...] = ("perturbation", "sarfa")
 
 MAX_REWARD = float(np.finfo(np.float32).max)
 
@@ -27,6 +29,7 @@ class Decision:
     frame_id: int = 0  # the caller's, or else the frame's place in its episode
     version: str = ""  # of the model that decided
     seconds: float = 0.0  # spent in the server, or in a local model
+    overlay: bytes | None = None  # the map over the frame, as a JPEG or PNG file
 
 
 class Options(TypedDict, total=False):
@@ -37,6 +40,8 @@ class Options(TypedDict, total=False):
     frame_id: int | Sequence[int] | None  # comes back in the decision
     encoding: Encoding
     deadline: float | None  # seconds from the call, past which it raises LateError
+    map_side: int | None  # the most pixels on the map's longer side
+    overlay: Overlay | None
 
 
 class Query(NamedTuple):
@@ -95,6 +100,8 @@ class Turn:
         frame_id: int | Sequence[int] | None = None,
         encoding: Encoding = "rgb",
         deadline: float | None = None,
+        map_side: int | None = None,
+        overlay: Overlay | None = None,
     ) -> None:
         if deadline is not None and not deadline > 0:
             raise InputError(f"The deadline is a positive number of seconds from the call, not {deadline}.")
@@ -111,7 +118,10 @@ class Turn:
             raise InputError("An episode appears twice in one call. Give it its frames one call at a time.")
         if frame_id is not None and not all(isinstance(i, int | np.integer) and 0 <= i < 2**64 for i in self._ids):
             raise InputError("A frame id is a whole number from 0 to 2**64 - 1. For a time, pass time.time_ns().")
-        self._asked: list[tuple[Pixels, PolicySpec, tuple[int, ...]]] = []
+        if overlay and count and not any(self._kinds):
+            raise InputError('An overlay shows a map. Ask for one too, such as saliency="attention".')
+        self._drawing = map_side, overlay
+        self._asked: list[tuple[Pixels, PolicySpec, Canvas | None]] = []
 
     @property
     def frame_ids(self) -> list[int]:
@@ -129,7 +139,7 @@ class Turn:
             require_saliency(spec, kind)
             pixels, encoding = unpack(frame, self._encoding)
             observation = push(spec.frames, episode.observation, prepare(spec.frames, pixels, encoding))
-            self._asked.append((observation, spec, pixels.shape[:2]))
+            self._asked.append((observation, spec, canvas_for(pixels, encoding, *self._drawing) if kind else None))
             yield Query(observation, episode.state, require_reward(reward), kind)
 
     def late(self) -> LateError:
@@ -138,9 +148,10 @@ class Turn:
     def finish(self, answers: Sequence[Answer]) -> list[Decision]:
         """Move the episodes on, unless the deadline has passed."""
         decisions = []
-        for answer, (_, spec, size), frame_id in zip(answers, self._asked, self.frame_ids, strict=True):
-            seen = None if answer.saliency is None else align(spec.frames, answer.saliency, *size)
-            decisions.append(Decision(answer.action, answer.values, seen, frame_id, answer.version, answer.seconds))
+        for answer, (_, spec, canvas), frame_id in zip(answers, self._asked, self.frame_ids, strict=True):
+            action, values, seen, version, seconds = *answer[:3], answer.version, answer.seconds
+            seen, picture = canvas.draw(spec.frames, seen) if canvas and seen is not None else (None, None)
+            decisions.append(Decision(action, values, seen, frame_id, version, seconds, picture))
         if time.monotonic() > self.due:
             raise self.late()
         for episode, answer, (observation, spec, _) in zip(self.episodes, answers, self._asked, strict=True):
@@ -166,5 +177,5 @@ def require_saliency(spec: PolicySpec, saliency: str | None) -> None:
         return
     if saliency not in get_args(Saliency):
         raise UnknownNameError("kind of saliency", str(saliency), get_args(Saliency))
-    if not spec.attention:
-        raise InputError("This policy has no attention front-end, so it has no attention map. Ask for no saliency.")
+    if saliency == "attention" and not spec.attention:
+        raise InputError('This policy has no attention front-end. Ask for the saliency "perturbation" or "sarfa".')

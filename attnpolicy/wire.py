@@ -13,7 +13,12 @@ SERVICE = pb.DESCRIPTOR.services_by_name["PolicyService"].full_name
 MAX_MESSAGE = 64 * 2**20  # bytes: two raw 4K frames
 TOKEN_VARIABLE = "ATTNPOLICY_TOKEN"
 
-SALIENCY: dict[Saliency | None, pb.Saliency] = {None: pb.SALIENCY_UNSPECIFIED, "attention": pb.SALIENCY_ATTENTION}
+SALIENCY: dict[Saliency | None, pb.Saliency] = {
+    None: pb.SALIENCY_UNSPECIFIED,
+    "attention": pb.SALIENCY_ATTENTION,
+    "perturbation": pb.SALIENCY_PERTURBATION,
+    "sarfa": pb.SALIENCY_SARFA,
+}
 
 # Both ends ping a silent peer, so that one that vanished is noticed within ten seconds.
 KEEPALIVE = [

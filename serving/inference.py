@@ -11,12 +11,13 @@ import grpc
 import numpy as np
 from numpy.typing import NDArray
 
+from attnpolicy.drawing import Canvas, canvas_for
 from attnpolicy.errors import InputError, UnknownNameError
-from attnpolicy.frames import Pixels, align, prepare, push
+from attnpolicy.frames import Pixels, prepare, push
 from attnpolicy.images import decode
 from attnpolicy.inference_messages import SERVICE, oip
 from attnpolicy.spec import PolicySpec
-from attnpolicy.turn import Answer, Query, Saliency, require_reward
+from attnpolicy.turn import Answer, Query, Saliency, require_reward, require_saliency
 
 from .episodes import Capacity, Episodes, Held
 from .models import Models, ServedModel, Version
@@ -150,20 +151,20 @@ class InferenceService:
         if isinstance(reward, bytes) or reward.size != 1:
             raise InputError("The input reward is FP32 [1].")
 
-        def look() -> tuple[Pixels, tuple[int, ...]]:
+        def look() -> tuple[Pixels, Canvas]:
             pixels, frames = _frame(frame), version.spec.frames
-            return push(frames, episode.observation, prepare(frames, pixels)), pixels.shape[:2]
+            return push(frames, episode.observation, prepare(frames, pixels)), _canvas(request, pixels, wanted)
 
-        slow = isinstance(frame, bytes) or frame.size > LARGE
-        observation, size = await asyncio.to_thread(look) if slow else look()
-        query = Query(observation, episode.state, require_reward(reward.item()), _kind(wanted))
+        slow = isinstance(frame, bytes) or frame.size > LARGE or "overlay" in wanted
+        observation, canvas = await asyncio.to_thread(look) if slow else look()
+        query = Query(observation, episode.state, require_reward(reward.item()), _kind(request, version.spec, wanted))
         answers = await version.answer([query])
         if start:
             self._sequences.put(key, episode)
         episode.advance(query, answers[0])
         if end:
             self._sequences.finish([key])
-        arguments = request, version, wanted, answers, size
+        arguments = request, version, wanted, answers, canvas
         return await asyncio.to_thread(_response, *arguments) if slow else _response(*arguments)
 
     async def _batch(self, request: Any, version: Version) -> Any:
@@ -176,10 +177,14 @@ class InferenceService:
         if version.spec.state_size or len(inputs) != 1 or not isinstance(stacks, np.ndarray):
             other = "This model is recurrent." if version.spec.state_size else "Or send ready stacks as `observation`."
             raise InputError(f"Send `frame` with a sequence_id, and sequence_start on the first. {other}")
+        if "overlay" in wanted:
+            raise InputError("An overlay needs a whole frame. Send `frame` within a sequence.")
         if stacks.shape[1:] != shape:
             raise InputError(f"The input observation is UINT8 {[-1, *shape]}, not {list(stacks.shape)}.")
-        answers = await version.answer([Query(stack, None, 0.0, _kind(wanted)) for stack in stacks])
-        return _response(request, version, wanted, answers, None)
+        answers = await version.answer(
+            [Query(stack, None, 0.0, _kind(request, version.spec, wanted)) for stack in stacks]
+        )
+        return _response(request, version, wanted, answers, _canvas(request, stacks[0, 0], wanted), stacks=True)
 
 
 def _find(served: ServedModel, version: str) -> Version:
@@ -189,20 +194,36 @@ def _find(served: ServedModel, version: str) -> Version:
 
 
 def _outputs(spec: PolicySpec) -> dict[str, tuple[str, list[int]]]:
-    outputs = {"action": ("INT64", [-1]), "values": ("FP32", [-1, len(spec.actions)])}
-    return outputs | {"saliency": ("FP32", [-1, -1, -1])} if spec.attention else outputs
+    return {
+        "action": ("INT64", [-1]),
+        "values": ("FP32", [-1, len(spec.actions)]),
+        "saliency": ("FP32", [-1, -1, -1]),
+        "overlay": ("BYTES", [-1]),
+    }
 
 
 def _wanted(request: Any, spec: PolicySpec) -> list[str]:
-    known = _outputs(spec)
+    """Asking for no outputs means all that come at no cost, and those that a parameter describes."""
     for output in request.outputs:
-        if output.name not in known:
-            raise UnknownNameError("output", output.name[:100], known)
-    return list(dict.fromkeys(output.name for output in request.outputs) or known)
+        if output.name not in _outputs(spec):
+            raise UnknownNameError("output", output.name[:100], _outputs(spec))
+    if request.outputs:
+        return list(dict.fromkeys(output.name for output in request.outputs))
+    maps = [name for name in ("saliency", "overlay") if name in request.parameters]
+    return list(dict.fromkeys(["action", "values", *(["saliency"] if spec.attention else []), *maps]))
 
 
-def _kind(wanted: list[str]) -> Saliency | None:
-    return "attention" if "saliency" in wanted else None
+def _kind(request: Any, spec: PolicySpec, wanted: list[str]) -> Saliency | None:
+    if "saliency" not in wanted and "overlay" not in wanted:
+        return None
+    kind: Saliency = parameter(request, "saliency", "string_param") or "attention"
+    require_saliency(spec, kind)
+    return kind
+
+
+def _canvas(request: Any, frame: Pixels, wanted: list[str]) -> Canvas:
+    form = (parameter(request, "overlay", "string_param") or "jpeg") if "overlay" in wanted else None
+    return canvas_for(frame, "rgb", parameter(request, "map_side", "int64_param", "uint64_param"), form)  # type: ignore[arg-type]
 
 
 def _frame(given: NDArray[Any] | bytes) -> Pixels:
@@ -214,17 +235,18 @@ def _frame(given: NDArray[Any] | bytes) -> Pixels:
 
 
 def _response(
-    request: Any, version: Version, wanted: list[str], answers: Sequence[Answer], size: tuple[int, ...] | None
+    request: Any, version: Version, wanted: list[str], answers: Sequence[Answer], canvas: Canvas, stacks: bool = False
 ) -> Any:
-    """Maps are aligned with a frame of `size`, or else with the stacks."""
+    """With `stacks`, maps are aligned with the network's input and not with a frame."""
     response = oip.ModelInferResponse(model_name=version.name, model_version=version.id, id=request.id)
-    frames = version.spec.frames if size else version.spec.frames.changed(resize="stretch")
-    height, width = size or (frames.height, frames.width)
+    frames = version.spec.frames.changed(resize="stretch") if stacks else version.spec.frames
+    drawn = [canvas.draw(frames, answer.saliency) for answer in answers if answer.saliency is not None]
     columns: dict[str, list[Any]] = {
         "action": [answer.action for answer in answers],
         "values": [answer.values for answer in answers],
-        "saliency": [align(frames, a.saliency, height, width) for a in answers if a.saliency is not None],
+        "saliency": [aligned for aligned, _ in drawn],
+        "overlay": [image for _, image in drawn],
     }
     for name in wanted:
-        add_output(response, name, _outputs(version.spec)[name][0], np.array(columns[name]))
+        add_output(response, name, _outputs(version.spec)[name][0], columns[name])
     return response

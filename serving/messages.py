@@ -6,8 +6,9 @@ import cv2
 import numpy as np
 
 from attnpolicy._rpc import policy_pb2 as pb
+from attnpolicy.drawing import Canvas, Overlay, canvas_for
 from attnpolicy.errors import InputError
-from attnpolicy.frames import LAYOUTS, Encoding, Floats, Pixels, align, prepare, push, unpack
+from attnpolicy.frames import LAYOUTS, Encoding, Floats, Pixels, prepare, push, unpack
 from attnpolicy.spec import FrameSpec, PolicySpec
 from attnpolicy.turn import Answer, Query, Saliency, require_reward, require_saliency
 from attnpolicy.wire import SALIENCY
@@ -25,6 +26,7 @@ ENCODINGS: dict[int, Encoding] = {
     pb.ENCODING_JPEG: "jpeg",
     pb.ENCODING_PNG: "png",
 }
+OVERLAYS: dict[int, Overlay] = {pb.ENCODING_JPEG: "jpeg", pb.ENCODING_PNG: "png"}
 LIKELY: dict[float, str] = {
     1: "grey",
     3: "RGB",
@@ -38,33 +40,34 @@ LIKELY: dict[float, str] = {
 MAX_REQUEST_PIXELS = 2**28
 MAX_MAP_BYTES = 2**26
 
-Size = tuple[int, int] | None  # a frame's height and width, or None if it came prepared
 
-
-def read_steps(steps: Sequence[pb.Step], episodes: Sequence[Held]) -> tuple[list[Query], list[Size]]:
-    """Push each step's frame onto a copy of its episode's stack."""
-    queries, sizes = [], []
+def read_steps(steps: Sequence[pb.Step], episodes: Sequence[Held]) -> tuple[list[Query], list[Canvas | None]]:
+    """Push each step's frame onto a copy of its episode's stack. A raw frame that wants a map gets a canvas."""
+    queries, canvases = [], []
     pixels = mapped = 0
     for step, episode in zip(steps, episodes, strict=True):
         spec, frame, stack = episode.version.spec, step.frame, episode.observation
-        kind = _saliency(spec, step.saliency) if step.saliency else None
-        size: Size = None
+        kind, canvas = _saliency(spec, step.saliency) if step.saliency else None, None
         if frame.encoding == pb.ENCODING_PREPARED:
             for prepared in _prepared(spec.frames, frame):
                 stack = push(spec.frames, stack, prepared)
         else:
             image, encoding = _pixels(frame)
-            stack, size = push(spec.frames, stack, prepare(spec.frames, image, encoding)), image.shape[:2]
+            stack = push(spec.frames, stack, prepare(spec.frames, image, encoding))
             pixels += len(image) * image.shape[1]
-            mapped += len(image) * image.shape[1] if kind else 0
+            if kind:
+                canvas = canvas_for(image, encoding, step.map_side or None, OVERLAYS.get(step.overlay))
+                mapped += canvas.height * canvas.width
             if pixels > MAX_REQUEST_PIXELS or mapped > MAX_MAP_BYTES:
                 message = f"A request may hold {MAX_REQUEST_PIXELS:,} pixels, and ask for maps of {MAX_MAP_BYTES:,}."
                 raise Refusal(Code.RESOURCE_EXHAUSTED, f"{message} Send fewer frames at once.")
+        if step.overlay and not (canvas and canvas.form):
+            raise InputError("An overlay is ENCODING_JPEG or ENCODING_PNG, and needs a saliency and a whole frame.")
         assert stack is not None
         state = _state(spec, step.state) if step.state else episode.state
         queries.append(Query(stack, state, require_reward(step.reward), kind))
-        sizes.append(size)
-    return queries, sizes
+        canvases.append(canvas)
+    return queries, canvases
 
 
 def _saliency(spec: PolicySpec, number: pb.Saliency) -> Saliency | None:
@@ -114,19 +117,25 @@ def _pixels(frame: pb.Frame) -> tuple[Pixels, Encoding]:
 
 
 def write_decisions(
-    decisions: Sequence[pb.Decision], episodes: Sequence[Held], answers: Sequence[Answer], sizes: Sequence[Size]
+    decisions: Sequence[pb.Decision],
+    episodes: Sequence[Held],
+    answers: Sequence[Answer],
+    canvases: Sequence[Canvas | None],
 ) -> None:
     """Fill in a response's decisions."""
-    for decision, episode, answer, size in zip(decisions, episodes, answers, sizes, strict=True):
+    for decision, episode, answer, canvas in zip(decisions, episodes, answers, canvases, strict=True):
         decision.outcome, decision.action, decision.model_version = pb.OUTCOME_FRESH, answer.action, answer.version
         decision.values.extend(answer.values.tolist())
         if answer.state is not None:
             decision.state = answer.state.astype("<f4").tobytes()
         if (seen := answer.saliency) is None:
             continue
-        if size is None:
+        if canvas is None:
             decision.saliency.floats = seen.astype("<f4").tobytes()
         else:
-            seen = align(episode.version.spec.frames, seen, *size)
-            decision.saliency.pixels = cv2.convertScaleAbs(seen, alpha=255).tobytes()
+            seen, image = canvas.draw(episode.version.spec.frames, seen)
+            if image:
+                decision.saliency.image = image
+            else:
+                decision.saliency.pixels = cv2.convertScaleAbs(seen, alpha=255).tobytes()
         decision.saliency.height, decision.saliency.width = seen.shape

@@ -9,10 +9,11 @@ from weakref import WeakValueDictionary
 from attnpolicy.agents import find
 from attnpolicy.errors import InputError, UnknownNameError
 from attnpolicy.model import Model, OnnxModel
-from attnpolicy.turn import Answer, Query
+from attnpolicy.turn import PROBED, Answer, Query
 
 from .batching import Batcher
 from .metrics import Metrics
+from .probing import Prober
 from .refusals import Code, Refusal, log
 
 LINGER_SECONDS = 60  # an old version stays this long after its last episode, for clients that resume
@@ -24,11 +25,16 @@ class Version:
     def __init__(self, name: str, model: Model, metrics: Metrics) -> None:
         self.name, self.id, self.spec = name, model.version, model.spec
         self.provider: str = getattr(model, "provider", "")
-        self._batcher = Batcher(model, metrics.batches.labels(name).observe)
+        self._batcher, self._prober = Batcher(model, metrics.batches.labels(name).observe), Prober(model)
 
     async def answer(self, queries: Sequence[Query], alone: bool = False) -> list[Answer]:
         try:
-            return await self._batcher.submit(queries, alone)
+            answers = await self._batcher.submit(queries, alone)
+            for at, query in enumerate(queries):
+                if query.saliency in PROBED:
+                    probes = await self._prober.probe(query, alone)
+                    answers[at] = answers[at]._replace(saliency=probes.map(query.saliency, answers[at].action))
+            return answers
         except Exception as error:
             log.error("The model %r failed: %s", self.name, error)
             message = f"The model {self.name!r} failed on this input; see the server's log."

@@ -127,12 +127,14 @@ class _Player:
 
     async def _decide(self, work: Work, steps: Sequence[pb.Step], decisions: Sequence[pb.Decision]) -> None:
         episodes = [self._episode(step, work.model_version) for step in steps]
-        slow = work.size > LARGE or any(step.frame.encoding in PACKED for step in steps)
-        queries, sizes = await asyncio.to_thread(read_steps, steps, episodes) if slow else read_steps(steps, episodes)
+        slow = work.size > LARGE or any(step.overlay or step.frame.encoding in PACKED for step in steps)
+        queries, canvases = (
+            await asyncio.to_thread(read_steps, steps, episodes) if slow else read_steps(steps, episodes)
+        )
         answers = await self._answer(episodes, queries)
         for episode, query, answer in zip(episodes, queries, answers, strict=True):
             episode.advance(query, answer)
-        write = partial(write_decisions, decisions, episodes, answers, sizes)
+        write = partial(write_decisions, decisions, episodes, answers, canvases)
         await asyncio.to_thread(write) if slow and any(query.saliency for query in queries) else write()
 
     async def _answer(self, episodes: Sequence[Held], queries: Sequence[Query]) -> list[Answer]:

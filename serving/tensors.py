@@ -49,10 +49,15 @@ def _array(tensor: Any, raw: bytes | None) -> NDArray[Any]:
     return np.frombuffer(raw, dtype).reshape(shape)
 
 
-def add_output(response: Any, name: str, datatype: str, array: NDArray[Any]) -> None:
+def add_output(response: Any, name: str, datatype: str, rows: list[Any]) -> None:
     """Always raw: tritonclient reads no other form."""
-    response.outputs.add(name=name, datatype=datatype, shape=array.shape)
-    response.raw_output_contents.append(array.astype(TYPES[datatype][0], copy=False).tobytes())
+    if datatype == "BYTES":
+        shape, raw = (len(rows),), b"".join(len(row).to_bytes(4, "little") + row for row in rows)
+    else:
+        array = np.array(rows, TYPES[datatype][0])
+        shape, raw = array.shape, array.tobytes()
+    response.outputs.add(name=name, datatype=datatype, shape=shape)
+    response.raw_output_contents.append(raw)
 
 
 def parameter(request: Any, name: str, *kinds: str) -> Any:

@@ -52,6 +52,7 @@ def test_health_and_metadata(client):
         "action": [-1],
         "values": [-1, 3],
         "saliency": [-1, -1, -1],
+        "overlay": [-1],
     }
 
 
@@ -145,7 +146,8 @@ def request(shape=(1, 1, 1, 3), contents=(9, 9, 9), name="frame", datatype="UINT
         (request(parameters={}), Code.INVALID_ARGUMENT, "with a sequence_id"),
         (request(parameters={"sequence_end": {"bool_param": True}}), Code.INVALID_ARGUMENT, "need a sequence_id"),
         (request(parameters={"sequence_id": {"double_param": 1}}), Code.INVALID_ARGUMENT, "not double_param"),
-        (request(outputs=[{"name": "saliency"}]), Code.INVALID_ARGUMENT, "action, values"),
+        (request(outputs=[{"name": "saliency"}]), Code.INVALID_ARGUMENT, "no attention"),
+        (request(outputs=[{"name": "q"}]), Code.INVALID_ARGUMENT, "action, overlay, saliency, values"),
         (request(model_name="ecko"), Code.NOT_FOUND, "'echo'"),
         (request(model_version="2"), Code.NOT_FOUND, "version '2'"),
     ],

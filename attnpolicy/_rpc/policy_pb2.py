@@ -24,19 +24,19 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x61ttnpolicy/_rpc/policy.proto\x12\rattnpolicy.v1\" \n\x0f\x44\x65scribeRequest\x12\r\n\x05model\x18\x01 \x01(\t\"n\n\x10\x44\x65scribeResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x63tions\x18\x03 \x03(\t\x12\x11\n\tspec_json\x18\x04 \x01(\t\x12\x10\n\x08provider\x18\x05 \x01(\t\"\x91\x01\n\x0bPlayRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\"\n\x05steps\x18\x03 \x03(\x0b\x32\x13.attnpolicy.v1.Step\x12\x11\n\treal_time\x18\x04 \x01(\x08\x12\x13\n\x0b\x64\x65\x61\x64line_ms\x18\x05 \x01(\x02\x12\x10\n\x08\x66inished\x18\x06 \x03(\r\"\xd3\x01\n\x04Step\x12\x0f\n\x07\x65pisode\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\x08\x12#\n\x05\x66rame\x18\x03 \x01(\x0b\x32\x14.attnpolicy.v1.Frame\x12)\n\x08saliency\x18\x04 \x01(\x0e\x32\x17.attnpolicy.v1.Saliency\x12\x0e\n\x06reward\x18\x05 \x01(\x02\x12\x10\n\x08\x66rame_id\x18\x06 \x01(\x04\x12\x15\n\rmodel_version\x18\x07 \x01(\t\x12\x13\n\x0bonly_newest\x18\x08 \x01(\x08\x12\r\n\x05state\x18\t \x01(\x0c\"_\n\x05\x46rame\x12)\n\x08\x65ncoding\x18\x01 \x01(\x0e\x32\x17.attnpolicy.v1.Encoding\x12\x0e\n\x06height\x18\x02 \x01(\r\x12\r\n\x05width\x18\x03 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"M\n\x0cPlayResponse\x12*\n\tdecisions\x18\x01 \x03(\x0b\x32\x17.attnpolicy.v1.Decision\x12\x11\n\tserver_ms\x18\x02 \x01(\x02\"\xd2\x01\n\x08\x44\x65\x63ision\x12\x13\n\x06\x61\x63tion\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06values\x18\x02 \x03(\x02\x12$\n\x08saliency\x18\x03 \x01(\x0b\x32\x12.attnpolicy.v1.Map\x12\'\n\x07outcome\x18\x04 \x01(\x0e\x32\x16.attnpolicy.v1.Outcome\x12\x0f\n\x07\x65pisode\x18\x05 \x01(\r\x12\x10\n\x08\x66rame_id\x18\x06 \x01(\x04\x12\x15\n\rmodel_version\x18\x07 \x01(\t\x12\r\n\x05state\x18\x08 \x01(\x0c\x42\t\n\x07_action\"S\n\x03Map\x12\x0e\n\x06height\x18\x01 \x01(\r\x12\r\n\x05width\x18\x02 \x01(\r\x12\x10\n\x06pixels\x18\x03 \x01(\x0cH\x00\x12\x10\n\x06\x66loats\x18\x04 \x01(\x0cH\x00\x42\t\n\x07weights*\xbd\x01\n\x08\x45ncoding\x12\x18\n\x14\x45NCODING_UNSPECIFIED\x10\x00\x12\x10\n\x0c\x45NCODING_RGB\x10\x01\x12\x15\n\x11\x45NCODING_PREPARED\x10\x02\x12\x10\n\x0c\x45NCODING_BGR\x10\x03\x12\x11\n\rENCODING_RGBA\x10\x04\x12\x11\n\rENCODING_BGRA\x10\x05\x12\x11\n\rENCODING_GREY\x10\x06\x12\x11\n\rENCODING_JPEG\x10\x07\x12\x10\n\x0c\x45NCODING_PNG\x10\x08*<\n\x08Saliency\x12\x18\n\x14SALIENCY_UNSPECIFIED\x10\x00\x12\x16\n\x12SALIENCY_ATTENTION\x10\x01*\\\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x11\n\rOUTCOME_FRESH\x10\x01\x12\x10\n\x0cOUTCOME_LATE\x10\x02\x12\x13\n\x0fOUTCOME_DROPPED\x10\x03\x32\xa1\x01\n\rPolicyService\x12K\n\x08\x44\x65scribe\x12\x1e.attnpolicy.v1.DescribeRequest\x1a\x1f.attnpolicy.v1.DescribeResponse\x12\x43\n\x04Play\x12\x1a.attnpolicy.v1.PlayRequest\x1a\x1b.attnpolicy.v1.PlayResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x61ttnpolicy/_rpc/policy.proto\x12\rattnpolicy.v1\" \n\x0f\x44\x65scribeRequest\x12\r\n\x05model\x18\x01 \x01(\t\"n\n\x10\x44\x65scribeResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x63tions\x18\x03 \x03(\t\x12\x11\n\tspec_json\x18\x04 \x01(\t\x12\x10\n\x08provider\x18\x05 \x01(\t\"\x91\x01\n\x0bPlayRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\"\n\x05steps\x18\x03 \x03(\x0b\x32\x13.attnpolicy.v1.Step\x12\x11\n\treal_time\x18\x04 \x01(\x08\x12\x13\n\x0b\x64\x65\x61\x64line_ms\x18\x05 \x01(\x02\x12\x10\n\x08\x66inished\x18\x06 \x03(\r\"\x8f\x02\n\x04Step\x12\x0f\n\x07\x65pisode\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\x08\x12#\n\x05\x66rame\x18\x03 \x01(\x0b\x32\x14.attnpolicy.v1.Frame\x12)\n\x08saliency\x18\x04 \x01(\x0e\x32\x17.attnpolicy.v1.Saliency\x12\x0e\n\x06reward\x18\x05 \x01(\x02\x12\x10\n\x08\x66rame_id\x18\x06 \x01(\x04\x12\x15\n\rmodel_version\x18\x07 \x01(\t\x12\x13\n\x0bonly_newest\x18\x08 \x01(\x08\x12\r\n\x05state\x18\t \x01(\x0c\x12\x10\n\x08map_side\x18\n \x01(\r\x12(\n\x07overlay\x18\x0b \x01(\x0e\x32\x17.attnpolicy.v1.Encoding\"_\n\x05\x46rame\x12)\n\x08\x65ncoding\x18\x01 \x01(\x0e\x32\x17.attnpolicy.v1.Encoding\x12\x0e\n\x06height\x18\x02 \x01(\r\x12\r\n\x05width\x18\x03 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"M\n\x0cPlayResponse\x12*\n\tdecisions\x18\x01 \x03(\x0b\x32\x17.attnpolicy.v1.Decision\x12\x11\n\tserver_ms\x18\x02 \x01(\x02\"\xd2\x01\n\x08\x44\x65\x63ision\x12\x13\n\x06\x61\x63tion\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06values\x18\x02 \x03(\x02\x12$\n\x08saliency\x18\x03 \x01(\x0b\x32\x12.attnpolicy.v1.Map\x12\'\n\x07outcome\x18\x04 \x01(\x0e\x32\x16.attnpolicy.v1.Outcome\x12\x0f\n\x07\x65pisode\x18\x05 \x01(\r\x12\x10\n\x08\x66rame_id\x18\x06 \x01(\x04\x12\x15\n\rmodel_version\x18\x07 \x01(\t\x12\r\n\x05state\x18\x08 \x01(\x0c\x42\t\n\x07_action\"d\n\x03Map\x12\x0e\n\x06height\x18\x01 \x01(\r\x12\r\n\x05width\x18\x02 \x01(\r\x12\x10\n\x06pixels\x18\x03 \x01(\x0cH\x00\x12\x10\n\x06\x66loats\x18\x04 \x01(\x0cH\x00\x12\x0f\n\x05image\x18\x05 \x01(\x0cH\x00\x42\t\n\x07weights*\xbd\x01\n\x08\x45ncoding\x12\x18\n\x14\x45NCODING_UNSPECIFIED\x10\x00\x12\x10\n\x0c\x45NCODING_RGB\x10\x01\x12\x15\n\x11\x45NCODING_PREPARED\x10\x02\x12\x10\n\x0c\x45NCODING_BGR\x10\x03\x12\x11\n\rENCODING_RGBA\x10\x04\x12\x11\n\rENCODING_BGRA\x10\x05\x12\x11\n\rENCODING_GREY\x10\x06\x12\x11\n\rENCODING_JPEG\x10\x07\x12\x10\n\x0c\x45NCODING_PNG\x10\x08*k\n\x08Saliency\x12\x18\n\x14SALIENCY_UNSPECIFIED\x10\x00\x12\x16\n\x12SALIENCY_ATTENTION\x10\x01\x12\x19\n\x15SALIENCY_PERTURBATION\x10\x02\x12\x12\n\x0eSALIENCY_SARFA\x10\x03*\\\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x11\n\rOUTCOME_FRESH\x10\x01\x12\x10\n\x0cOUTCOME_LATE\x10\x02\x12\x13\n\x0fOUTCOME_DROPPED\x10\x03\x32\xa1\x01\n\rPolicyService\x12K\n\x08\x44\x65scribe\x12\x1e.attnpolicy.v1.DescribeRequest\x1a\x1f.attnpolicy.v1.DescribeResponse\x12\x43\n\x04Play\x12\x1a.attnpolicy.v1.PlayRequest\x1a\x1b.attnpolicy.v1.PlayResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'attnpolicy._rpc.policy_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ENCODING']._serialized_start=1030
-  _globals['_ENCODING']._serialized_end=1219
-  _globals['_SALIENCY']._serialized_start=1221
-  _globals['_SALIENCY']._serialized_end=1281
-  _globals['_OUTCOME']._serialized_start=1283
-  _globals['_OUTCOME']._serialized_end=1375
+  _globals['_ENCODING']._serialized_start=1107
+  _globals['_ENCODING']._serialized_end=1296
+  _globals['_SALIENCY']._serialized_start=1298
+  _globals['_SALIENCY']._serialized_end=1405
+  _globals['_OUTCOME']._serialized_start=1407
+  _globals['_OUTCOME']._serialized_end=1499
   _globals['_DESCRIBEREQUEST']._serialized_start=47
   _globals['_DESCRIBEREQUEST']._serialized_end=79
   _globals['_DESCRIBERESPONSE']._serialized_start=81
@@ -44,15 +44,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PLAYREQUEST']._serialized_start=194
   _globals['_PLAYREQUEST']._serialized_end=339
   _globals['_STEP']._serialized_start=342
-  _globals['_STEP']._serialized_end=553
-  _globals['_FRAME']._serialized_start=555
-  _globals['_FRAME']._serialized_end=650
-  _globals['_PLAYRESPONSE']._serialized_start=652
-  _globals['_PLAYRESPONSE']._serialized_end=729
-  _globals['_DECISION']._serialized_start=732
-  _globals['_DECISION']._serialized_end=942
-  _globals['_MAP']._serialized_start=944
-  _globals['_MAP']._serialized_end=1027
-  _globals['_POLICYSERVICE']._serialized_start=1378
-  _globals['_POLICYSERVICE']._serialized_end=1539
+  _globals['_STEP']._serialized_end=613
+  _globals['_FRAME']._serialized_start=615
+  _globals['_FRAME']._serialized_end=710
+  _globals['_PLAYRESPONSE']._serialized_start=712
+  _globals['_PLAYRESPONSE']._serialized_end=789
+  _globals['_DECISION']._serialized_start=792
+  _globals['_DECISION']._serialized_end=1002
+  _globals['_MAP']._serialized_start=1004
+  _globals['_MAP']._serialized_end=1104
+  _globals['_POLICYSERVICE']._serialized_start=1502
+  _globals['_POLICYSERVICE']._serialized_end=1663
 # @@protoc_insertion_point(module_scope)

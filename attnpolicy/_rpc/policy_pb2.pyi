@@ -23,6 +23,8 @@ class Saliency(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     SALIENCY_UNSPECIFIED: _ClassVar[Saliency]
     SALIENCY_ATTENTION: _ClassVar[Saliency]
+    SALIENCY_PERTURBATION: _ClassVar[Saliency]
+    SALIENCY_SARFA: _ClassVar[Saliency]
 
 class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -41,6 +43,8 @@ ENCODING_JPEG: Encoding
 ENCODING_PNG: Encoding
 SALIENCY_UNSPECIFIED: Saliency
 SALIENCY_ATTENTION: Saliency
+SALIENCY_PERTURBATION: Saliency
+SALIENCY_SARFA: Saliency
 OUTCOME_UNSPECIFIED: Outcome
 OUTCOME_FRESH: Outcome
 OUTCOME_LATE: Outcome
@@ -83,7 +87,7 @@ class PlayRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., model_version: _Optional[str] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., real_time: _Optional[bool] = ..., deadline_ms: _Optional[float] = ..., finished: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("episode", "start", "frame", "saliency", "reward", "frame_id", "model_version", "only_newest", "state")
+    __slots__ = ("episode", "start", "frame", "saliency", "reward", "frame_id", "model_version", "only_newest", "state", "map_side", "overlay")
     EPISODE_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     FRAME_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +97,8 @@ class Step(_message.Message):
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     ONLY_NEWEST_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    MAP_SIDE_FIELD_NUMBER: _ClassVar[int]
+    OVERLAY_FIELD_NUMBER: _ClassVar[int]
     episode: int
     start: bool
     frame: Frame
@@ -102,7 +108,9 @@ class Step(_message.Message):
     model_version: str
     only_newest: bool
     state: bytes
-    def __init__(self, episode: _Optional[int] = ..., start: _Optional[bool] = ..., frame: _Optional[_Union[Frame, _Mapping]] = ..., saliency: _Optional[_Union[Saliency, str]] = ..., reward: _Optional[float] = ..., frame_id: _Optional[int] = ..., model_version: _Optional[str] = ..., only_newest: _Optional[bool] = ..., state: _Optional[bytes] = ...) -> None: ...
+    map_side: int
+    overlay: Encoding
+    def __init__(self, episode: _Optional[int] = ..., start: _Optional[bool] = ..., frame: _Optional[_Union[Frame, _Mapping]] = ..., saliency: _Optional[_Union[Saliency, str]] = ..., reward: _Optional[float] = ..., frame_id: _Optional[int] = ..., model_version: _Optional[str] = ..., only_newest: _Optional[bool] = ..., state: _Optional[bytes] = ..., map_side: _Optional[int] = ..., overlay: _Optional[_Union[Encoding, str]] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("encoding", "height", "width", "data")
@@ -145,13 +153,15 @@ class Decision(_message.Message):
     def __init__(self, action: _Optional[int] = ..., values: _Optional[_Iterable[float]] = ..., saliency: _Optional[_Union[Map, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., episode: _Optional[int] = ..., frame_id: _Optional[int] = ..., model_version: _Optional[str] = ..., state: _Optional[bytes] = ...) -> None: ...
 
 class Map(_message.Message):
-    __slots__ = ("height", "width", "pixels", "floats")
+    __slots__ = ("height", "width", "pixels", "floats", "image")
     HEIGHT_FIELD_NUMBER: _ClassVar[int]
     WIDTH_FIELD_NUMBER: _ClassVar[int]
     PIXELS_FIELD_NUMBER: _ClassVar[int]
     FLOATS_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
     height: int
     width: int
     pixels: bytes
     floats: bytes
-    def __init__(self, height: _Optional[int] = ..., width: _Optional[int] = ..., pixels: _Optional[bytes] = ..., floats: _Optional[bytes] = ...) -> None: ...
+    image: bytes
+    def __init__(self, height: _Optional[int] = ..., width: _Optional[int] = ..., pixels: _Optional[bytes] = ..., floats: _Optional[bytes] = ..., image: _Optional[bytes] = ...) -> None: ...
