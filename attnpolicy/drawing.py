@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, cast, get_args
 import cv2
 
 from attnpolicy.errors import InputError, UnknownNameError
-from attnpolicy.frames import LAYOUTS, Encoding, Floats, Pixels, align
+from attnpolicy.frames import Encoding, Floats, Pixels, align, to_rgb
 from attnpolicy.pictures import overlay
 from attnpolicy.spec import FrameSpec
 
@@ -41,6 +41,5 @@ def canvas_for(frame: Pixels, encoding: Encoding, side: int | None = None, form:
         return Canvas(height, width, None, None)
     if form not in get_args(Overlay):
         raise UnknownNameError("form of overlay", str(form), get_args(Overlay))
-    small = cv2.resize(frame, (width, height), interpolation=cv2.INTER_AREA)
-    conversion = LAYOUTS[encoding].to_rgb
-    return Canvas(height, width, form, cast(Pixels, small if conversion is None else cv2.cvtColor(small, conversion)))
+    small = cast(Pixels, cv2.resize(frame, (width, height), interpolation=cv2.INTER_AREA))
+    return Canvas(height, width, form, to_rgb(small, encoding))

@@ -61,6 +61,12 @@ def unpack(frame: object, encoding: Encoding) -> tuple[Pixels, Encoding]:
     return decode(bytes(frame), [encoding.upper()]), "rgb"
 
 
+def to_rgb(frame: Pixels, encoding: Encoding) -> Pixels:
+    """A raw frame in RGB order, which may be the frame itself."""
+    conversion = LAYOUTS[encoding].to_rgb
+    return frame if conversion is None else cast(Pixels, cv2.cvtColor(frame, conversion))
+
+
 def require_frame(frame: object, encoding: Encoding = "rgb") -> Pixels:
     """Return `frame` if it is uint8 pixels in that raw encoding, and otherwise say how to make it so."""
     if not isinstance(frame, np.ndarray):

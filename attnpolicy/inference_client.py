@@ -11,7 +11,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from attnpolicy.client.replicas import OPTIONS, TYPES, _credentials, _is_loopback
+from attnpolicy.client.replicas import OPTIONS, TYPES, is_loopback, tls_credentials
 from attnpolicy.client.session import DESCRIBE
 from attnpolicy.errors import InputError, ServerError
 from attnpolicy.frames import Floats, Pixels
@@ -54,12 +54,12 @@ class Server:
     def __init__(self, address: str, secure: bool, token_file: Path | None = None) -> None:
         split_address(address)
         token = token_file and read_token(token_file.expanduser())
-        if token and not secure and not _is_loopback(address):
+        if token and not secure and not is_loopback(address):
             raise InputError("The token would cross the network unencrypted. Use grpcs://.")
         self.address, self._metadata = address, (("authorization", f"Bearer {token}"),) if token else ()
         target = f"dns:///{address}"
         self._channel = (
-            grpc.secure_channel(target, _credentials(None, None, None), OPTIONS)
+            grpc.secure_channel(target, tls_credentials(None, None, None), OPTIONS)
             if secure
             else grpc.insecure_channel(target, OPTIONS)
         )

@@ -106,7 +106,7 @@ class Turn:
         if deadline is not None and not deadline > 0:
             raise InputError(f"The deadline is a positive number of seconds from the call, not {deadline}.")
         self.due = math.inf if deadline is None else time.monotonic() + deadline
-        self.policy, self.episodes, self._frames, self._encoding = policy, episodes, frames, encoding
+        self.policy, self.episodes, self.frames, self.encoding = policy, episodes, frames, encoding
         count = len(episodes)
         self._kinds, self.rewards, self._ids = _each(saliency, count), _each(reward, count), _each(frame_id, count)
         if not count == len(frames) == len(self._kinds) == len(self.rewards) == len(self._ids):
@@ -130,14 +130,14 @@ class Turn:
     def queries(self) -> Iterator[Query]:
         """Prepare the frames one at a time, so that the first can be answered while the last are prepared."""
         self._asked = []
-        for episode, frame, kind, reward in zip(self.episodes, self._frames, self._kinds, self.rewards, strict=True):
+        for episode, frame, kind, reward in zip(self.episodes, self.frames, self._kinds, self.rewards, strict=True):
             if episode.policy is not self.policy or episode.closed:
                 raise InputError(
                     "The episode is closed, or belongs to another policy. Start one with policy.episode()."
                 )
             spec = episode.spec or self.policy.spec
             require_saliency(spec, kind)
-            pixels, encoding = unpack(frame, self._encoding)
+            pixels, encoding = unpack(frame, self.encoding)
             observation = push(spec.frames, episode.observation, prepare(spec.frames, pixels, encoding))
             self._asked.append((observation, spec, canvas_for(pixels, encoding, *self._drawing) if kind else None))
             yield Query(observation, episode.state, require_reward(reward), kind)

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 
 from attnpolicy.errors import InputError
-from attnpolicy.wire import read_authority, read_identity, read_token, split_address
+from attnpolicy.wire import TOKEN_VARIABLE, read_authority, read_identity, read_token, split_address
 
 from .config import Security
 from .refusals import Code, Context, Refusal, Refusals
@@ -74,5 +74,6 @@ class TokenCheck(grpc.aio.ServerInterceptor):
         async with self._refusals.ending(context):
             raise Refusal(
                 Code.UNAUTHENTICATED,
-                "The token is missing or wrong. Set ATTNPOLICY_TOKEN, or send `authorization: Bearer TOKEN`.",
+                # By the variable's name, clients tell this server from other makers'.
+                f"The token is missing or wrong. Set {TOKEN_VARIABLE}, or send `authorization: Bearer TOKEN`.",
             )

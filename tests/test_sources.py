@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -241,3 +242,25 @@ def test_our_token_goes_to_our_servers_only(monkeypatch, tmp_path):
             open_policy(url)
         open_policy(f"{url}?pixel-range=1&token-file={tmp_path / 'token'}").close()
     assert set(record.headers) == {None, "Bearer theirs"}
+
+
+def test_a_function_that_keeps_frames_is_refused_but_not_one_that_logs_them_or_reuses_a_buffer():
+    stack, log, buffer, rng = deque(maxlen=2), [], np.zeros((20, 30, 3), np.uint8), np.random.default_rng(0)
+
+    def stacking(frame):
+        stack.append(frame)
+        return int(stack[0].mean() < frame.mean())
+
+    def harmless(frame):
+        log.append(frame)
+        buffer[:] = frame
+        return int(rng.integers(2))
+
+    def play(function, count):
+        policy = FunctionPolicy(function)
+        episodes = [policy.episode() for _ in range(count)]
+        return [policy.act(episodes, [flat(level + at) for at in range(count)])[0].action for level in range(60)]
+
+    assert play(stacking, 1) == [0] + [1] * 59 and set(play(harmless, 2)) == {0, 1}
+    with pytest.raises(InputError, match="keeps earlier frames"):
+        play(stacking, 2)

@@ -79,9 +79,9 @@ class Replicas:
             split_address(place)
             self.addresses.append(place)
             self.model = self.model or named
-        self._credentials = _credentials(ca, cert, key) if secure else None
+        self._credentials = tls_credentials(ca, cert, key) if secure else None
         token = read_token(_path(None, "ATTNPOLICY_TOKEN_FILE"), token)
-        if token and not secure and not all(map(_is_loopback, self.addresses)):
+        if token and not secure and not all(map(is_loopback, self.addresses)):
             raise InputError("The token would cross the network unencrypted. Use grpcs://, or unset the token.")
         self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self.channels: dict[str, Any] = {}
@@ -166,7 +166,7 @@ def _path(given: str | Path | None, variable: str) -> Path | None:
     return Path(name).expanduser() if name else None
 
 
-def _credentials(ca: str | Path | None, cert: str | Path | None, key: str | Path | None) -> grpc.ChannelCredentials:
+def tls_credentials(ca: str | Path | None, cert: str | Path | None, key: str | Path | None) -> grpc.ChannelCredentials:
     ca, cert, key = (
         _path(given, f"ATTNPOLICY_TLS_{name}") for name, given in (("CA", ca), ("CERT", cert), ("KEY", key))
     )
@@ -174,7 +174,7 @@ def _credentials(ca: str | Path | None, cert: str | Path | None, key: str | Path
     return grpc.ssl_channel_credentials(read_authority(ca) if ca else None, *identity)
 
 
-def _is_loopback(address: str) -> bool:
+def is_loopback(address: str) -> bool:
     host = split_address(address)[0].strip("[]")
     try:
         return ip_address(host).is_loopback
