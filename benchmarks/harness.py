@@ -12,7 +12,9 @@ import warnings
 from collections import defaultdict
 from functools import partial
 from itertools import cycle
+from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
 import gymnasium
 import numpy as np
@@ -85,13 +87,29 @@ def memory(episodes):
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
+def plugin(runs=15):
+    """What the plugin adds to a pytest run of one empty test, in ms: the fastest runs with and without it."""
+    seconds = defaultdict(list)
+    with TemporaryDirectory() as folder:
+        Path(folder, "test_nothing.py").write_text("def test_nothing(): pass")
+        for flags in [(), ("-p", "no:attnpolicy")] * runs:
+            began = time.perf_counter()
+            subprocess.run([sys.executable, "-m", "pytest", *flags], cwd=folder, check=True, capture_output=True)
+            seconds[bool(flags)].append(time.perf_counter() - began)
+    return 1000 * (min(seconds[False]) - min(seconds[True]))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--episodes", type=int, default=25)
     parser.add_argument("--max-steps", type=int, help="by default, whole games")
     parser.add_argument("--memory", type=int, nargs="+", metavar="EPISODES", help="measure only the peak at each")
+    parser.add_argument("--plugin", action="store_true", help="measure only the pytest plugin's cost")
     options = parser.parse_args()
+    if options.plugin:
+        print(f"The plugin adds {plugin():.0f} ms, target 50")
+        return
     if options.memory:
         for episodes in sorted(options.memory):
             print(f"{episodes} episodes a condition: {memory(episodes):.0f} MB")

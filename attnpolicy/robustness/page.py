@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from attnpolicy.terminal import printable
+from attnpolicy import pages
 
 from .statistics import CONFIDENCE, percent
 
@@ -29,21 +29,11 @@ def _place(value: float, low: float, high: float) -> float:
 
 
 def render(report: "Report", folder: Path) -> str:
-    import jinja2  # here, so that reading a report does not wait for it
-
-    pages = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
-    pages.filters.update(
-        mean=fmean, percent=percent, score="{:+,.1f}".format, plain="{:g}".format, spread=_spread, place=_place
-    )
+    formats = {"percent": percent, "score": "{:+,.1f}".format, "plain": "{:g}".format}
     scores = [*report.random_returns, *(score for condition in report.conditions for score in condition.returns)]
-    return pages.get_template("report.html").render(
+    return pages.render(
+        "robustness/report.html",
+        {"mean": fmean, "spread": _spread, "place": _place, **formats},
         report=report,
         rows=report.worst_first,
         folder=folder,

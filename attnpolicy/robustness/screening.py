@@ -126,7 +126,7 @@ class _Ready(Turn):
 
     def queries(self) -> Iterator[Query]:
         kind = saliency_of(self.policy)
-        return (Query(cast(Pixels, stack), None, 0.0, kind) for stack in self._frames)
+        return (Query(cast(Pixels, stack), None, 0.0, kind) for stack in self.frames)
 
 
 def _all_at_once(policy: Policy, batches: Iterable[list[Views]]) -> Generator[tuple[Views, list[Decision]]]:
