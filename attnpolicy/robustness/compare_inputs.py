@@ -4,8 +4,10 @@ import csv
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from io import StringIO
 from pathlib import Path, PureWindowsPath
 from typing import Any
+from unicodedata import normalize
 
 from attnpolicy.errors import InputError
 
@@ -89,7 +91,9 @@ def _read_table(path: Path) -> Side:
     side: Side = {}
     labelled = set()
     try:
-        reader = csv.reader(_bytes(path).decode("utf-8-sig").splitlines(), skipinitialspace=True)
+        reader = csv.reader(
+            StringIO(normalize("NFKC", _bytes(path).decode("utf-8-sig")), newline=""), skipinitialspace=True
+        )
         rows = (row for row in reader if any(map(str.strip, row)))
         header = [name.strip().lower() for name in next(rows, [])]
         if not COLUMNS <= set(header) <= COLUMNS | LABELS | {""} or any(header.count(name) > 1 for name in COLUMNS):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from .scores import Numbers
@@ -12,6 +13,7 @@ from .statistics import CONFIDENCE
 
 SHUFFLES = 10_000  # the first is the data as they are
 TIE = 1e-9
+LEAST_VARIANCE = 1e-4  # of a mean, as a share of the scores' own, for a side whose scores are all alike
 
 
 def _batches(count: int) -> Iterator[range]:
@@ -19,10 +21,23 @@ def _batches(count: int) -> Iterator[range]:
     return (range(first, min(first + size, SHUFFLES)) for first in range(0, SHUFFLES, size))
 
 
-def _standardised(change: Numbers, variance: Numbers, count: int) -> Numbers:
+def _paired(signs: Numbers, changes: Numbers) -> Numbers:
     """Ordered as the t statistic is, but finite when every episode changes alike."""
-    spread = np.sqrt(np.maximum(variance, 0) + change**2 / count)
-    return np.asarray(np.divide(change, spread, out=np.zeros_like(change), where=spread > TIE))
+    return np.asarray(signs @ changes / np.maximum(np.linalg.norm(changes, axis=0), TIE))
+
+
+def _unpaired(after: NDArray[np.bool_], both: Numbers) -> Numbers:
+    """Welch's t, turned into a normal deviate by Wallace's formula."""
+    means, variances, doubts = [], [], []
+    for side in (~after, after):
+        count = int(side[0].sum())
+        freedom = max(1, count - 1)
+        means.append(side @ both / count)
+        variances.append(np.maximum(side @ both**2 / count - means[-1] ** 2, 0) / freedom + LEAST_VARIANCE)
+        doubts.append(variances[-1] ** 2 / freedom)
+    change, variance = means[1] - means[0], variances[0] + variances[1]
+    degrees = variance**2 / (doubts[0] + doubts[1])
+    return np.asarray(np.sign(change) * np.sqrt((degrees - 0.5) * np.log1p(change**2 / variance / degrees)))
 
 
 @dataclass(frozen=True)
@@ -44,22 +59,22 @@ class Samples:
         both = np.vstack([self.before, self.after])
         both = (both - both.mean(axis=0)) / np.maximum(both.std(axis=0), TIE)
         count, found = len(self.before), []
+        labels = np.arange(len(both)) >= count
         for batch in _batches(len(both)):
             if self.paired:
-                signs, changes = rng.choice([-1.0, 1.0], (len(batch), count)), both[count:] - both[:count]
+                signs = rng.choice([-1.0, 1.0], (len(batch), count))
                 signs[: 0 in batch] = 1
-                change = signs @ changes / count
-                found.append(_standardised(change, ((changes**2).mean(axis=0) - change**2) / count, count))
-                continue
-            labels = np.arange(len(both)) >= count
-            after = rng.permuted(np.tile(labels, (len(batch), 1)), axis=1)
-            after[: 0 in batch] = labels
-            weights = (~after / count, after / len(self.after))
-            means = [weight @ both for weight in weights]
-            spreads = [weight @ both**2 - mean**2 for weight, mean in zip(weights, means, strict=True)]
-            variance = spreads[0] / count + spreads[1] / len(self.after)
-            found.append(_standardised(means[1] - means[0], variance, len(both)))
-        return np.vstack(found)
+                found.append(_paired(signs, both[count:] - both[:count]))
+            else:
+                after = rng.permuted(np.tile(labels, (len(batch), 1)), axis=1)
+                after[: 0 in batch] = labels
+                found.append(_unpaired(after, both))
+        statistics = np.vstack(found)
+        if len(self.before) != len(self.after):
+            # Shuffling evens out the sides' spreads, which then understates chance: keep at least a normal tail.
+            normal = ndtri((statistics[1:].argsort(axis=0).argsort(axis=0) + 1) / SHUFFLES)
+            np.minimum(statistics[1:], normal, out=statistics[1:], where=normal < -1)
+        return statistics
 
 
 @dataclass(frozen=True)
