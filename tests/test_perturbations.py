@@ -318,6 +318,9 @@ def test_a_plain_function_is_a_perturbation():
     assert both.spec.build([own]) == both
     with pytest.raises(InputError, match="no perturbation 'lift'"):
         both.spec.build()
+    twins = compose(from_function(lambda frame, rng: frame), from_function(lambda frame, rng: ~frame))
+    with pytest.raises(InputError, match="Several functions"):
+        twins.spec.build([twins])
     inverted = episode(from_function(lambda frame, rng: ~frame, 0.3), [frame] * 500)
     assert (inverted == 250).mean() == pytest.approx(0.3, abs=0.06)
 

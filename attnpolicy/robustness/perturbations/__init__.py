@@ -1,35 +1,31 @@
 """Perturbations: frozen values that change an episode's raw RGB frames or its actions, the same way for one seed."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .catalogue import CATALOGUE as CATALOGUE
-    from .catalogue import PerturbationSpec as PerturbationSpec
-    from .catalogue import make as make
-    from .core import Effect as Effect
-    from .core import Perturbation as Perturbation
-    from .core import compose as compose
-    from .core import during as during
-    from .functions import from_function as from_function
-    from .kinds import Kind as Kind
+    from .catalogue import CATALOGUE, PerturbationSpec, make
+    from .core import Effect, Perturbation, compose, during
+    from .functions import from_function
+    from .kinds import Kind
+else:
 
-# Imported on first use, because `attnpolicy --help` imports this package for its command.
-_HOMES = {
-    "CATALOGUE": "catalogue",
-    "PerturbationSpec": "catalogue",
-    "make": "catalogue",
-    "Effect": "core",
-    "Perturbation": "core",
-    "compose": "core",
-    "during": "core",
-    "from_function": "functions",
-    "Kind": "kinds",
-}
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+    def __getattr__(name):
+        """Import on first use, because `attnpolicy --help` imports this package for its command."""
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        from . import catalogue, core, functions
+
+        return (vars(catalogue) | vars(core) | vars(functions))[name]
+
+
+__all__ = [
+    "CATALOGUE",
+    "Effect",
+    "Kind",
+    "Perturbation",
+    "PerturbationSpec",
+    "compose",
+    "during",
+    "from_function",
+    "make",
+]

@@ -155,11 +155,15 @@ class PerturbationSpec(Settings):
     def build(self, own: Iterable[Perturbation] = ()) -> Perturbation:
         """Return the perturbation. Data never names code to import, so a user's functions must be given in `own`."""
         own = tuple(own)
-        functions = {layer.name: layer for given in own for layer in given.layers() if layer.kind.family == "own"}
+        layers = (layer for given in own for layer in given.layers())
+        functions = [layer for layer in layers if layer.kind.family == "own" and layer.name == self.name]
+        if len({layer.kind.apply for layer in functions}) > 1:
+            raise InputError(f"Several functions are called {self.name}. Tell them apart with from_function(name=).")
         if self.parts:
             built = compose(*(part.build(own) for part in self.parts)).with_strength(self.strength)
-        elif self.name in functions:
-            built = replace(functions[self.name], window=None).with_strength(self.strength)
+        elif functions:
+            widest = max((layer.kind for layer in functions), key=lambda kind: kind.bounds[1] - kind.bounds[0])
+            built = Perturbation(widest, widest.check_strength(self.strength))
         else:
             built = make(self.name, self.strength)
             built = replace(built, options=built.kind.check_options(self.options))
