@@ -20,7 +20,8 @@ def decode(data: bytes, formats: Sequence[str], source: str = "The frame", max_p
             if image.width * image.height > max_pixels:
                 raise Image.DecompressionBombError
             ImageOps.exif_transpose(image, in_place=True)
-            if image.mode.startswith("I;16"):  # Pillow's own conversion would clip these to white
+            # Pillow's own conversion would clip these to white. It widens a PGM's 16 bits to 32.
+            if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
                 return np.dstack([(np.asarray(image) >> 8).astype(np.uint8)] * 3)
             if image.mode in ("I", "F"):
                 raise ValueError("its 32-bit pixels have no known range")

@@ -161,10 +161,10 @@ def _open_images(path: Path, images: Sequence[Path]) -> Recording:
     return Recording(path, partial(_one_size, images, _pages), length=length)
 
 
-def _as_tiff(path: Path, picture: Image.Image, mode: str | None = None) -> bytes:
+def _as_tiff(path: Path, picture: Image.Image) -> bytes:
     """One picture in a form that `decode` takes, so that all are turned into frames alike."""
     _require_size(path, picture.height, picture.width, MAX_IMAGE_PIXELS)
-    picture.convert(mode).save(file := BytesIO(), "TIFF", compression="raw")
+    picture.convert().save(file := BytesIO(), "TIFF", compression="raw")
     return file.getvalue()
 
 
@@ -174,9 +174,6 @@ def _pages(path: Path) -> Generator[Pixels]:
         if not path.is_file() or path.stat().st_size > MAX_IMAGE_BYTES:
             raise InputError(f"{path} is not an image file of at most {MAX_IMAGE_BYTES >> 20} MB.")
         data = path.read_bytes()
-        if data.startswith(b"P5"):  # a grey PGM, whose 16 bits Pillow widens to 32
-            with Image.open(BytesIO(data), formats=["PPM"]) as grey:
-                data = _as_tiff(path, grey, "I;16" if grey.mode == "I" else None)
         first = decode(data, FORMATS, str(path), MAX_IMAGE_PIXELS)
         _require_size(path, first.shape[0], first.shape[1], MAX_IMAGE_PIXELS)
         with Image.open(BytesIO(data), formats=FORMATS) as image:
