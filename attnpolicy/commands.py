@@ -125,7 +125,11 @@ def replay(path: Path, name: str | None, frames: str | None, imports: list[str],
     case, showing = replayed.case, replayed.showing
     say(f"{case.condition}: {showing.summary}")
     if not replayed.exact:
-        cause = "Something besides the policy has changed" if replayed.same_policy else "This is another policy version"
+        cause = (
+            "The environment, recording or code has changed"
+            if replayed.same_policy
+            else "This is another policy version"
+        )
         say(f"{cause}. The case recorded: {case.summary}")
     if video:
         write_video(video, iter(showing.clip), showing.rate)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from robustness_toys import SHIFTED, cue, gate
+from robustness_toys import SHIFTED, Gate, cue, gate
 from toys import Recorder, serving
 
 from attnpolicy import InputError
@@ -47,7 +47,8 @@ def test_a_case_replays_exactly_and_passes_once_the_policy_is_mended(case):
     class Mended(Recorder):
         def run(self, observations, attention=False, carried=None):
             outputs = super().run(observations, attention)
-            return outputs._replace(values=outputs.values[:, [1, 2, 0]]) if len(self.batches) == 42 else outputs
+            shifted = len(self.batches) == 31 + 21  # after the clean game, the perturbed one's step 20
+            return outputs._replace(values=outputs.values[:, [1, 2, 0]]) if shifted else outputs
 
     mended = replay(case, LocalPolicy("", Mended(version="2")), imports=["robustness_toys"])
     assert not (mended.fails or mended.exact or mended.same_policy)
@@ -79,6 +80,22 @@ def test_a_local_function_replays_from_python_only():
 def test_a_game_that_its_seed_does_not_fix_gets_a_reason_and_no_case():
     result = run_suite(cue(), perturb=SHIFTED, env=gate(seeded=False, length=9, paid=list(range(9)))).conditions[1]
     assert result.verdict == "fail" and result.case is None and "same game twice" in result.no_case
+
+
+def test_a_function_that_raises_while_shrinking_does_not_cost_the_verdict():
+    def picky(frame, rng, strength=1):
+        return {1: frame * 0}[strength]
+
+    result = run_suite(cue(), perturb=picky, episodes=4).conditions[1]
+    assert result.verdict == "fail" and "picky raised KeyError" in result.no_case
+
+
+def test_with_one_world_no_second_environment_is_ever_open(monkeypatch):
+    alive, most, start = set(), [], Gate.__init__
+    monkeypatch.setattr(Gate, "__init__", lambda env: (start(env), alive.add(env), most.append(len(alive)))[0])
+    monkeypatch.setattr(Gate, "close", lambda env: alive.discard(env))
+    assert run_suite(cue(), perturb=SHIFTED, env=gate(), episodes=8, worlds=1).conditions[1].case
+    assert max(most) == 1 and not alive
 
 
 def test_only_the_worst_failures_are_shrunk():

@@ -16,10 +16,10 @@ from attnpolicy.local import LocalPolicy
 from attnpolicy.robustness.behaviour import DENSE, drift
 from attnpolicy.robustness.harness import env_to_test, run_suite
 from attnpolicy.robustness.perturbations import during, from_function, make
-from attnpolicy.robustness.suites import PAPER, Suite, condition
+from attnpolicy.robustness.suites import PAPER, Condition, Suite, condition
 from attnpolicy.spec import EnvSpec
 
-BLINDING = Suite("blinding", (*PAPER.conditions, condition(make("darkness", 1), name="dark")))
+BLINDING = Suite("blinding", (*PAPER.conditions, Condition("dark", "No light", lambda frame, _: frame * 0)))
 
 
 def same(one, other):

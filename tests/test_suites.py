@@ -147,3 +147,12 @@ def test_the_built_in_suites():
     assert {f"{name}@3" for name in CATALOGUE} < set(names("full"))
     with pytest.raises(InputError, match="a recording has none"):
         names("transfer", None)
+
+
+def test_the_manuals_suite_and_words_are_valid(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[1] / "docs" / "suites.md").read_text("utf-8")
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "rig.py").write_text("def glare(frame, rng, strength):\n    return frame\n")
+    path, words = written(tmp_path, re.search(r"```toml\n(.*?)```", manual, re.S)[1]), r"`--perturb (\S+)`"
+    assert len(assemble(path, re.findall(words, manual), imported=frozenset({"rig"})).conditions) == 8 + 6
+    del sys.modules["rig"]

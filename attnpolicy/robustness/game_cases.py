@@ -1,10 +1,11 @@
 """A failure in one game: choosing the game, shrinking it, and playing it beside the clean one."""
 
 import hashlib
+import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import zip_longest
+from itertools import islice, repeat
 from statistics import fmean
 
 from attnpolicy.envs import World, open_worlds
@@ -78,23 +79,29 @@ def shrink_game(
     return perturbation, showing
 
 
+def _tile(name: str, step: Step) -> tuple[Pixels, str]:
+    return thumbnail(step.frame), f"{name} {step.score:+g}, step {step.index}"
+
+
 def show_game(policy: Policy, game: InGame, seed: int, perturbation: Perturbation | None) -> Showing:
-    """Play clean and perturbed in step. The clip ends soon after the perturbed game falls behind."""
-    shots: deque[list[tuple[Pixels, str]]] = deque(maxlen=CLIP_FRAMES)
-    behind: int | None = None
-    with open_worlds(game.env, 1) as [home], open_changed(game.env, game.change, 1) as [there]:
-        clean, perturbed = runs = _Run(policy, home, seed, None), _Run(policy, there, seed, perturbation)
-        for index, _ in enumerate(zip_longest(*runs)):
-            if behind is None and (perturbed.latest.score < clean.latest.score or perturbed.latest.last):
-                behind = index
-            if behind is None or index <= behind + AFTER:
-                shots.append(
-                    [
-                        (thumbnail(run.latest.frame), f"{name} {run.latest.score:+g}, step {run.latest.index}")
-                        for name, run in zip(("clean", "perturbed"), runs, strict=True)
-                    ]
-                )
-    trace = Trace(clean=clean.latest.score, perturbed=perturbed.latest.score, digest=perturbed.digest)
+    """Play clean and perturbed, in one world at a time. The clip ends soon after the perturbed game falls behind."""
+    with open_worlds(game.env, 1) as [home]:
+        scores = [step.score for step in _Run(policy, home, seed, None)]
+    right: deque[tuple[Pixels, str]] = deque(maxlen=CLIP_FRAMES)
+    end = sys.maxsize
+    with open_changed(game.env, game.change, 1) as [there]:
+        for step in (perturbed := _Run(policy, there, seed, perturbation)):
+            if step.index <= end:
+                right.append(_tile("perturbed", step))
+            if step.score < scores[min(step.index, len(scores) - 1)]:
+                end = min(end, step.index + AFTER)
+    shown = min(end, perturbed.latest.index) + 1
+    with open_worlds(game.env, 1) as [home]:
+        steps = islice(_Run(policy, home, seed, None), shown)
+        left = deque((_tile("clean", step) for step in steps), maxlen=len(right))
+    left.extend(repeat(left[-1], max(0, shown - len(scores))))  # a clean game that is over stays on its last frame
+    clip = [side_by_side(pair) for pair in zip(left, right, strict=False)]
+    trace = Trace(clean=scores[-1], perturbed=perturbed.latest.score, digest=perturbed.digest)
     cause = perturbation.description if perturbation else "The changed environment"
     summary = f"{cause}: seed {seed} scores {trace.perturbed:+g}, against {trace.clean:+g} clean."
-    return Showing(trace, trace.perturbed < game.floor, summary, [side_by_side(shot) for shot in shots], home.rate)
+    return Showing(trace, trace.perturbed < game.floor, summary, clip, home.rate)

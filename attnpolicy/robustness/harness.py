@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 from attnpolicy.envs import choose, describe
-from attnpolicy.errors import InputError
+from attnpolicy.errors import AttnPolicyError, InputError
 from attnpolicy.pictures import embed
 from attnpolicy.policy import Policy
 from attnpolicy.rollout import WORLDS, seed_range
@@ -165,4 +165,6 @@ def _with_cases(
             results[at] = results[at].changed(case=case, case_file=case.file, case_picture=picture)
         except NoCaseError as reason:
             results[at] = results[at].changed(no_case=str(reason))
+        except AttnPolicyError as error:  # the verdict stands, and must still be reported
+            results[at] = results[at].changed(no_case=f"It could not be shrunk. {error}")
     return results

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from attnpolicy.errors import InputError
 from attnpolicy.spec import EnvSpec
 
-from .perturbations import CATALOGUE, Perturbation, make
+from .perturbations import CATALOGUE, Perturbation, from_function, make
 from .transfer import Change, usual_changes
 
 EPISODES, THRESHOLD = 25, 0.9
@@ -23,7 +23,7 @@ def check_threshold(threshold: float | None) -> None:
 
 @dataclass(frozen=True)
 class Condition:
-    """A perturbation, a change to the environment, or both. Without a threshold it takes the test's."""
+    """A perturbation or plain function, a changed environment, or both. Without a threshold it takes the test's."""
 
     name: str
     description: str
@@ -34,7 +34,7 @@ class Condition:
     def __post_init__(self) -> None:
         check_threshold(self.threshold)
         if not (self.perturbation is None or isinstance(self.perturbation, Perturbation)):
-            raise InputError(f"The condition {self.name} needs a Perturbation. For a function, use from_function.")
+            object.__setattr__(self, "perturbation", from_function(self.perturbation))
 
     def threshold_or(self, usual: float) -> float:
         return usual if self.threshold is None else self.threshold
