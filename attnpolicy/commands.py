@@ -10,8 +10,9 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from attnpolicy.envs import choose, open_worlds
-from attnpolicy.errors import ServerError
+from attnpolicy.errors import InputError, ServerError
 from attnpolicy.frames import Pixels
+from attnpolicy.functions import FunctionPolicy
 from attnpolicy.pictures import fit, overlay, require_video_name, write_video
 from attnpolicy.recordings import write_recording
 from attnpolicy.rollout import WORLDS, Game, rollout, seed_range
@@ -32,6 +33,8 @@ class Setting(NamedTuple):
 def inspect(name: str, as_json: bool) -> None:
     with open_policy(name) as policy:
         spec, frames = policy.spec, policy.spec.frames
+    if isinstance(policy, FunctionPolicy):
+        raise InputError(f"{name} is a function, which has no spec. It can be given to `play` and `test`.")
     if as_json:
         print(spec.model_dump_json(indent=2))
         return
@@ -40,7 +43,7 @@ def inspect(name: str, as_json: bool) -> None:
         "Frames": f"{frames.width} wide, {frames.height} high, {frames.colour}, by {frames.resize}",
         "Stack": f"{frames.stack} frames, oldest first; padding: {frames.padding}",
         "Actions": ", ".join(f"{index} {action}" for index, action in enumerate(spec.actions)),
-        "Saliency": "attention" if spec.attention else "none",
+        "Saliency": f"{'attention, ' * spec.attention}perturbation, sarfa",
         "Environment": spec.env.summary if spec.env else "none",
     }
     if spec.state_size:
@@ -48,7 +51,10 @@ def inspect(name: str, as_json: bool) -> None:
     if check := spec.int8:
         rows["Arithmetic"] = f"int8, with {check.retention:.0%} of the fp32 score over {check.episodes} episodes"
     if made := spec.provenance:
-        rows["Trained"] = f"{made.steps:,} steps, on the {made.device}, by attnpolicy {made.attnpolicy}"
+        if origin := made.settings.get("imported_from"):
+            rows["Imported"] = f"from {origin} ({made.settings.get('format')}), by attnpolicy {made.attnpolicy}"
+        else:
+            rows["Trained"] = f"{made.steps:,} steps, on the {made.device}, by attnpolicy {made.attnpolicy}"
         rows["Command"] = made.command
     for label, text in rows.items():
         say(f"{label:<13}{text}")

@@ -74,4 +74,6 @@ class LocalPolicy(Policy):
 def load(source: str | os.PathLike[str], *, threads: int = 1, device: str = "cpu") -> LocalPolicy:
     """Load a shipped agent by name, or a policy file by path. `threads` is how many cores one call may use."""
     path = find(source)
-    return LocalPolicy(path.stem, OnnxModel(path, threads, device))
+    policy = LocalPolicy(path.stem, OnnxModel(path, threads, device))
+    policy.source = os.fspath(source)
+    return policy

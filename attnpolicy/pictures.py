@@ -18,7 +18,7 @@ from attnpolicy.files import replacing
 from attnpolicy.frames import Floats, Pixels, placement
 from attnpolicy.spec import FrameSpec
 
-GLOW = np.array([0, 230, 255], np.float32)
+GLOW = np.array([[0.6, 0, 0], [0.6, 0.63, 0], [0.6, 0, 0.7]], np.float32)  # from grey and the map to RGB
 CODECS = {".webm": "VP80", ".mp4": "vp09"}  # OpenCV's wheels have no H.264 encoder
 PANEL_SIDE = 210
 TILE_SIDE = 280
@@ -34,9 +34,9 @@ def fit(image: Pixels, side: int) -> Pixels:
 
 def overlay(frame: Pixels, saliency: Floats) -> Pixels:
     """Dim the frame, and light it up where the map is high. The map may be of any size."""
-    weight = cv2.resize(saliency, frame.shape[1::-1])[..., None]
-    grey = cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)[..., None]
-    return cast(Pixels, (0.6 * grey + 0.7 * weight * GLOW).clip(0, 255).astype(np.uint8))
+    weight = cv2.convertScaleAbs(cv2.resize(saliency, frame.shape[1::-1]), alpha=255)
+    grey = cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)
+    return cast(Pixels, cv2.transform(cv2.merge([grey, weight, weight]), GLOW))
 
 
 def panels(spec: FrameSpec, frame: Pixels, observation: Pixels, saliency: Floats | None) -> Pixels:

@@ -94,7 +94,7 @@ class EnvSpec(Settings):
     id: str
     max_steps: int = Field(default=27_000, ge=1)
     atari: AtariSpec | None = None
-    options: dict[str, JsonValue] = {}  # keywords for `gymnasium.make`, outside Atari
+    options: dict[str, JsonValue] = {}  # keywords for `gymnasium.make`, or Atari's `mode` and `difficulty`
 
     @property
     def summary(self) -> str:

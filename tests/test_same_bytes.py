@@ -78,7 +78,8 @@ def test_perturbed_pixels_reach_the_network(served):
     with serving({"m": model}) as address, attnpolicy.connect(address) as remote:
         run_suite(remote if served else LocalPolicy("", model), PAPER, episodes=1)
     # With one action, all five games show the same screens, so any difference is the perturbation's.
-    clean, easy, moderate, difficult, random = np.array(model.batches)[5:, :, -1].swapaxes(0, 1).astype(int)
+    played = [batch for batch in model.batches if len(batch) == 5]  # the others are comparisons with clean frames
+    clean, easy, moderate, difficult, random = np.array(played)[5:, :, -1].swapaxes(0, 1).astype(int)
     assert np.array_equal(clean, random)
     # 25.5 levels a channel are 17 in grey, and about 5 after averaging 8 pixels into one.
     assert (easy - clean).std(axis=(1, 2)) == pytest.approx(5.2, abs=1)

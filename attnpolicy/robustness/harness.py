@@ -96,7 +96,7 @@ def run_suite(
         suite = assemble(suite, extras, place, imported)
         threshold = next(given for given in (threshold, suite.threshold, THRESHOLD) if given is not None)
         seeds = seed_range(seed, next(given for given in (episodes, suite.episodes, EPISODES) if given is not None))
-        source = playing.name if isinstance(policy, Policy) else os.fspath(policy)
+        source = (playing.source or playing.name) if isinstance(policy, Policy) else os.fspath(policy)
         conditions = CLEAN, *suite.conditions
         folder = None if out is None else _writable(Path(out))
         resumable = place is not None and playing.version not in NO_VERSION
