@@ -2,7 +2,10 @@
 
 import logging
 from base64 import b64encode
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from copy import deepcopy
+from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
@@ -46,15 +49,18 @@ def write_int8(source: Path, path: Path, env: EnvSpec, episodes: int, watch: Cal
         return [scores[seed] for seed in seeds]
 
     with open_worlds(env, min(WORLDS, episodes)) as worlds, replacing(path) as scratch:
-        clean, random = play(original), play(original, epsilon=1)
+        clean = play(original)
         ranges, checks = np.array_split(rng.permutation(np.array(kept)), 2)
-        model = _quantised(source, ranges)
-        scratch.write_bytes(model.SerializeToString())
-        tuned = LocalPolicy(original.name, OnnxModel(scratch))
-        before, after = (policy.model.run(checks).values.argmax(axis=1) for policy in (original, tuned))
-        if (agreement := float(np.mean(before == after))) < LEAST_AGREEMENT:
+        wanted = original.model.run(checks).values.argmax(axis=1)
+        for model in _candidates(source, ranges):
+            tuned = LocalPolicy(original.name, OnnxModel(source, data=model.SerializeToString()))
+            if (
+                agreement := float(np.mean(tuned.model.run(checks).values.argmax(axis=1) == wanted))
+            ) >= LEAST_AGREEMENT:
+                break
+        else:
             raise InputError(f"In int8 the policy takes the same action on only {agreement:.0%} of its frames.")
-        found = judge(play(tuned), clean, random, LEAST_RETENTION)
+        found = judge(play(tuned), clean, play(original, epsilon=1), LEAST_RETENTION)
         if found.verdict != "pass":
             raise InputError(f"In int8 the policy is not shown to play as well. {found.reason}")
         check = Int8Check.model_validate(
@@ -66,12 +72,12 @@ def write_int8(source: Path, path: Path, env: EnvSpec, episodes: int, watch: Cal
     return check
 
 
-def _quantised(source: Path, stacks: Pixels) -> onnx.ModelProto:
-    """Ranges are fixed here, so that an answer never depends on what shares its batch."""
-    from onnxruntime import quantization  # only now: attnpolicy.model has turned ONNX Runtime's telemetry off
-
+def _candidates(source: Path, stacks: Pixels) -> Iterator[onnx.ModelProto]:
+    """All large layers in int8, and then fewer and fewer. The first ones go first: faint details are lost there."""
     model = onnx.load_from_string(source.read_bytes())
     sizes = {weight.name: np.prod(weight.dims) for weight in model.graph.initializer}
+    for number, node in enumerate(model.graph.node):
+        node.name = f"node{number}"
     large = [
         node
         for node in model.graph.node
@@ -79,28 +85,34 @@ def _quantised(source: Path, stacks: Pixels) -> onnx.ModelProto:
     ]
     if not large:
         raise InputError(f"{source} has no layer that is large enough to gain from int8.")
-    large += [node for node in model.graph.node if node.op_type == "Relu" and _follows(node, large)]  # these fold in
-    for number, node in enumerate(model.graph.node):
-        node.name = f"node{number}"
-    batches = ({"observation": stacks[at : at + 64]} for at in range(0, len(stacks), 64))
+    for first in range(len(large)):
+        made = {name for node in large[first:] for name in node.output}
+        folded = [node for node in model.graph.node if node.op_type == "Relu" and node.input[0] in made]
+        yield _quantised(deepcopy(model), [node.name for node in (*large[first:], *folded)], stacks)
+
+
+def _quantised(model: onnx.ModelProto, nodes: list[str], stacks: Pixels) -> onnx.ModelProto:
+    """Ranges are fixed here, so that an answer never depends on what shares its batch."""
+    from onnxruntime import quantization  # only now: attnpolicy.model has turned ONNX Runtime's telemetry off
+
+    batches = ({"observation": stack[None]} for stack in stacks)
     logging.disable(logging.WARNING)  # its advice is about other kinds of model
     try:
-        with TemporaryDirectory() as folder:
+        with TemporaryDirectory() as folder, redirect_stdout(StringIO()):
             quantization.quantize_static(
                 model,
                 Path(folder) / "int8.onnx",
                 SimpleNamespace(get_next=lambda: next(batches, None)),
                 quant_format=quantization.QuantFormat.QOperator,
-                nodes_to_quantize=[node.name for node in large],
+                nodes_to_quantize=nodes,
                 per_channel=True,
                 reduce_range=True,  # full weights overflow on processors without VNNI, which would then play otherwise
                 activation_type=quantization.QuantType.QUInt8,
+                # One odd frame, such as a flash of the whole screen, must not set the range for all the rest.
+                calibrate_method=quantization.CalibrationMethod.Percentile,
+                extra_options={"CalibPercentile": 99.99},
                 calibration_providers=["CPUExecutionProvider"],
             )
             return onnx.load(Path(folder) / "int8.onnx")
     finally:
         logging.disable(logging.NOTSET)
-
-
-def _follows(node: onnx.NodeProto, layers: list[onnx.NodeProto]) -> bool:
-    return any(node.input[0] in layer.output for layer in layers)
