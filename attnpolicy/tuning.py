@@ -3,9 +3,7 @@
 import logging
 from base64 import b64encode
 from collections.abc import Callable, Iterator
-from contextlib import redirect_stdout
 from copy import deepcopy
-from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
@@ -95,22 +93,23 @@ def _quantised(model: onnx.ModelProto, nodes: list[str], stacks: Pixels) -> onnx
     """Ranges are fixed here, so that an answer never depends on what shares its batch."""
     from onnxruntime import quantization  # only now: attnpolicy.model has turned ONNX Runtime's telemetry off
 
-    batches = ({"observation": stack[None]} for stack in stacks)
+    batches = ({"observation": stacks[at : at + 32]} for at in range(0, len(stacks), 32))
     logging.disable(logging.WARNING)  # its advice is about other kinds of model
     try:
-        with TemporaryDirectory() as folder, redirect_stdout(StringIO()):
+        with TemporaryDirectory() as folder:
             quantization.quantize_static(
                 model,
                 Path(folder) / "int8.onnx",
                 SimpleNamespace(get_next=lambda: next(batches, None)),
-                quant_format=quantization.QuantFormat.QOperator,
+                quant_format=quantization.QuantFormat.QDQ,
                 nodes_to_quantize=nodes,
                 per_channel=True,
                 reduce_range=True,  # full weights overflow on processors without VNNI, which would then play otherwise
                 activation_type=quantization.QuantType.QUInt8,
-                # One odd frame, such as a flash of the whole screen, must not set the range for all the rest.
-                calibrate_method=quantization.CalibrationMethod.Percentile,
-                extra_options={"CalibPercentile": 99.99},
+                extra_options={
+                    "CalibMovingAverage": True,  # or one odd frame, such as a flash, would set the range for all
+                    "OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"],
+                },
                 calibration_providers=["CPUExecutionProvider"],
             )
             return onnx.load(Path(folder) / "int8.onnx")

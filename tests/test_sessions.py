@@ -79,4 +79,4 @@ def test_int8_is_written_only_where_it_plays_the_same(cli, tmp_path):
         attnpolicy.load(f).episode().act(noise(0), saliency="perturbation").saliency for f in (output, tmp_path / "b.onnx")
     ]
     assert np.array_equal(*maps) and maps[0].any()  # the file carries its full precision
-    assert "QLinearMatMul" in {node.op_type for node in onnx.load(output).graph.node}
+    assert "QuantizeLinear" in {node.op_type for node in onnx.load(output).graph.node}
