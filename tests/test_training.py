@@ -15,7 +15,7 @@ from attnpolicy import InputError
 from attnpolicy.envs import describe, open_worlds
 from attnpolicy.rollout import Game, rollout
 from attnpolicy.spec import FrameSpec, PolicySpec
-from attnpolicy.training import runs
+from attnpolicy.training import devices, runs
 from attnpolicy.training.devices import choose_device
 from attnpolicy.training.export import ExportError, export_network, export_run
 from attnpolicy.training.networks import QNetwork
@@ -72,7 +72,9 @@ def test_the_exported_agent_has_learned_the_task(run):
 
 
 @pytest.mark.parametrize(
-    "settings", [["double=true", "gap_increase=0"], ["augment.noise=0.04", "augment.tone=1.2"]], ids=str
+    "settings",
+    [["double=false", "gap_increase=0.5", "network.front_end=none"], ["augment.noise=0.04", "augment.tone=1.2"]],
+    ids=str,
 )
 def test_the_other_options_learn_too(tmp_path, settings):
     train_until(2004, plan(*settings), tmp_path)
@@ -163,6 +165,15 @@ def test_a_run_can_start_from_anothers_weights(run, tmp_path):
     assert progress.spec.provenance.steps == 4080
     with pytest.raises(InputError, match="needs its actions"):
         train(assign(tuning, ["network.motion_gain=1"]), tmp_path / "other", CPU)
+
+
+@pytest.mark.parametrize("front_end", ["fic", "none"])
+def test_another_front_end_starts_on_the_inherited_encoder_and_head(run, tmp_path, front_end):
+    train_until(8, plan(f"network.front_end={front_end}").changed(start_from=str(run)), tmp_path)
+    theirs, ours = (runs.read_checkpoint(folder)[1] for folder in (run, tmp_path))
+    for name in (name.removeprefix("online.") for name in ours if name.startswith("online.")):
+        assert torch.equal(ours[f"online.{name}"], ours[f"average.{name}"])
+        assert name.startswith("front_end.layers") or torch.equal(ours[f"online.{name}"], theirs[f"average.{name}"])
 
 
 def test_a_seed_repeats_a_run(tmp_path):
@@ -261,6 +272,15 @@ def test_settings_are_read_as_people_type_them():
 def test_a_replay_that_cannot_fit_is_refused_at_once():
     with pytest.raises(InputError, match="--set replay="):
         QLearner(plan("replay=1e12").recipe, 3, CPU)
+
+
+def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "CONTAINER_LIMITS", [tmp_path / "memory.max", tmp_path / "absent"])
+    (tmp_path / "memory.max").write_text("max\n")
+    devices.require_memory(CPU, 200_000_000)
+    (tmp_path / "memory.max").write_text("100000000\n")
+    with pytest.raises(InputError, match=r"needs 0\.2 GB, and the cpu has 0\.1 GB"):
+        devices.require_memory(CPU, 200_000_000)
 
 
 @pytest.mark.parametrize(("present", "auto"), [(True, "cuda"), (False, "cpu")])

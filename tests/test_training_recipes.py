@@ -145,7 +145,7 @@ def test_a_reset_redraws_the_last_layers_on_schedule_and_never_the_mask():
     weights = learner.online.head.out.weight
     assert weights.abs().max().item() == pytest.approx((6 / sum(weights.shape)) ** 0.5, rel=0.01)  # Xavier's bound
     assert torch.equal(learner.average.head.out.weight, weights)
-    assert not any(learner.optimiser.state[weights][moment].any() for moment in ("exp_avg", "exp_avg_sq"))
+    assert not any(learner.optimiser.state[weights][moment].any() for moment in ("exp_avg", "exp_avg_sq", "step"))
     ablated = changes_at(warmed("doad", 'reset_parts=["mask"]')[0], 20_000)
     assert {name.split(".")[1] for name in ablated if name.startswith("online")} == {"front_end"}
 
@@ -293,3 +293,12 @@ def test_every_ablation_in_the_manual_makes_a_learner():
     for name, *words in commands:
         learner = warmed(name, *(word.strip("'") for word in words[1::2]))[0]
         assert learner.readings["loss"] > 0
+
+
+@pytest.mark.parametrize("name", ["pong-fic", "pong-doad", "pong-vadqn", "freeway"])
+def test_a_shipped_agent_scores_and_gives_its_map(name):
+    policy = attnpolicy.load(name)
+    with open_worlds(policy.spec.env.changed(max_steps=400), 1) as worlds:
+        *_, [last] = rollout(policy, worlds, [Game(0)])
+    assert last.score >= 2  # random play has about -8 in Pong by then, and 0 in Freeway
+    assert policy.episode().act(last.frame, saliency="attention").saliency.std() > 0

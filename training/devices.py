@@ -4,10 +4,13 @@ import ctypes
 import os
 import platform
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
 from attnpolicy.errors import InputError, UnknownNameError
+
+CONTAINER_LIMITS = [Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
 
 
 def choose_device(name: str) -> torch.device:
@@ -29,6 +32,8 @@ def require_memory(device: torch.device, needed: int) -> None:
         room = torch.cuda.mem_get_info(device)[0]
     elif hasattr(os, "sysconf"):
         room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        limits = [path.read_text().strip() for path in CONTAINER_LIMITS if path.exists()]
+        room = min([room, *(int(limit) for limit in limits if limit != "max")])
     else:
         return  # Windows commits memory when it is allocated, and refuses then
     if needed > 0.9 * room:
@@ -42,6 +47,7 @@ def tune_process() -> None:
     """Process-wide settings that speed training up."""
     torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which are slow
     torch.set_float32_matmul_precision("high" if torch.cuda.is_available() else "highest")
+    torch.backends.cudnn.benchmark = True  # shapes never change
     if platform.libc_ver()[0] == "glibc":
         # Keep batch-sized blocks, instead of returning them to the system after every operation.
         trim_threshold, mmap_threshold = -1, -3

@@ -102,8 +102,8 @@ class QLearner:
         if renewing(recipe.reset_every):
             redrawn += reset(self.online, self.foresight, recipe.reset_parts)
         for weights, where in redrawn:
-            for name in self.optimiser.state.get(weights, {}).keys() - {"step"}:
-                self.optimiser.state[weights][name].masked_fill_(where, 0)
+            for name, moment in self.optimiser.state.get(weights, {}).items():
+                moment.masked_fill_(where.all() if name == "step" else where, 0)  # a tensor has one count of steps
             if not recipe.target_period:  # an average of old weights and new would be neither
                 [average] = [
                     ours for ours, theirs in zip(self._averages, self._weights, strict=True) if theirs is weights
@@ -154,7 +154,7 @@ class QLearner:
             losses["raw"] = (q_loss(raw, batch.target[:, 1])[0] * batch.weight).mean()
             losses["agreement"] = ((online.head.values(raw) - value).square() * batch.weight).mean() / 2
         area = loss.new_ones(()) if attention is None else attention.mean()
-        if recipe.area_penalty:
+        if attention is not None and recipe.area_penalty:
             losses["area"] = recipe.area_penalty * (area - recipe.area_budget).relu()
         self._note(loss=losses["attended"], value=value.mean(), mask_area=area)
         return losses, errors

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from attnpolicy.spec import FrameSpec, Settings
 
 PATCH = 4  # the side, in pixels, of the squares that the encoder embeds and the mask weighs
+FRONT_END_SETTINGS = {"front_end", "mask_width", "mask_floor", "squash", "shift", "gaussian", "prior_share"}
 
 
 class NetworkSettings(Settings):

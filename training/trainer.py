@@ -29,6 +29,7 @@ from .networks import QNetwork, noiseless
 from .qlearner import QLearner, load_weights
 from .recipes import Plan, assignment, make_plan, settings
 from .renewal import dormant_shares
+from .settings import FRONT_END_SETTINGS
 
 LOG_EVERY = 2_000  # steps
 LOOK_EVERY = 10_000  # steps between looks at the dormant units and the mask
@@ -78,8 +79,16 @@ def _inherit(learner: QLearner, folder: Path, world: World) -> Provenance | None
     theirs = runs.read_plan(folder).recipe
     progress, tensors = runs.read_checkpoint(folder)
     recipe = learner.recipe
-    if (theirs.network, theirs.frames, progress.spec.actions) != (recipe.network, recipe.frames, world.actions):
-        raise InputError(f"To start from {folder}, a run needs its actions and its frames.* and network.* settings.")
+    refitted = theirs.network.changed(**recipe.network.model_dump(include=FRONT_END_SETTINGS))
+    if (refitted, theirs.frames, progress.spec.actions) != (recipe.network, recipe.frames, world.actions):
+        raise InputError(
+            f"To start from {folder}, a run needs its actions and its frames.* and network.* settings. "
+            "Only the front-end may differ."
+        )
+    if theirs.network != recipe.network:  # another front-end starts afresh
+        prefix = f"{theirs.played}.front_end."
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(prefix)}
+        tensors |= learner.online.front_end.state_dict(prefix=prefix) if learner.online.front_end else {}
     for part in (learner.online, learner.average):
         load_weights(part, theirs.played, tensors)
     return progress.spec.provenance
