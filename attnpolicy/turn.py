@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, NamedTuple, Self, TypedDict, get_args
 
 import numpy as np
@@ -120,6 +121,8 @@ class Turn:
             raise InputError("A frame id is a whole number from 0 to 2**64 - 1. For a time, pass time.time_ns().")
         if overlay and count and not any(self._kinds):
             raise InputError('An overlay shows a map. Ask for one too, such as saliency="attention".')
+        if saliency is not None:
+            _keep_freed_memory()
         self._drawing = map_side, overlay
         self._asked: list[tuple[Pixels, PolicySpec, Canvas | None]] = []
 
@@ -159,6 +162,15 @@ class Turn:
             episode.spec, episode.version = spec, answer.version
             episode.decisions += 1
         return decisions
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Once glibc has freed a block this large, it keeps up to twice as much for reuse.
+
+    Otherwise it gives each call's maps back to the system, and faulting them in takes far longer than drawing them.
+    """
+    np.empty(30 * 2**20, np.uint8)
 
 
 def _each(given: Any, count: int) -> list[Any]:

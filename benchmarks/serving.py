@@ -70,10 +70,9 @@ class PeerClient:
             response = oip.ModelInferResponse.FromString(reply)
             outputs = response.raw_output_contents or [out.contents.bytes_contents[0] for out in response.outputs]
         values, *maps = sorted((np.frombuffer(output, np.float32) for output in outputs), key=len)
-        for grids in maps:
-            for grid in grids.reshape(len(frames), self.spec.frames.height // 4, -1):
-                cv2.resize(grid, frames[0].shape[1::-1])
-        return values.reshape(len(frames), -1).argmax(axis=1).tolist()
+        grids = maps[0].reshape(len(frames), self.spec.frames.height // 4, -1) if maps else []
+        aligned = [cv2.resize(grid, frames[0].shape[1::-1]) for grid in grids]
+        return values.reshape(len(frames), -1).argmax(axis=1).tolist(), aligned
 
 
 def task_on(policy):
@@ -82,11 +81,11 @@ def task_on(policy):
 
 
 async def open_client(stack, kind, address, spec, count, blocking):
-    """Return a function, blocking or not, from `count` frames and a kind of map to their actions."""
+    """Return a function, blocking or not, from `count` frames and a kind of map to their decisions."""
     if kind == "attnpolicy" and blocking:
         policy = stack.enter_context(attnpolicy.connect(address))
         episodes = [policy.episode() for _ in range(count)]
-        return lambda frames, saliency: [d.action for d in policy.act(episodes, frames, saliency=saliency)]
+        return lambda frames, saliency: policy.act(episodes, frames, saliency=saliency)
     if kind == "attnpolicy":
         return task_on(await stack.enter_async_context(await attnpolicy.connect_async(address)))
     client, plain = PeerClient(kind, spec, count), {"compression": None, "max_size": None, "proxy": None}

@@ -1,6 +1,8 @@
 """The served models, their versions, and reloading one when its file changes."""
 
 import asyncio
+import ctypes
+import platform
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -123,6 +125,8 @@ class Source:
             self._reloads.labels(name, "refused").inc()
         else:
             self._reloads.labels(name, "loaded").inc()
+        if platform.libc_ver()[0] == "glibc":  # it would keep what loading used, anew for each thread that loads
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def load_sources(names: Sequence[str], threads: int, device: str, metrics: Metrics) -> list[Source]:

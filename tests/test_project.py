@@ -76,7 +76,9 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 
 def test_the_demo_runs_from_a_wheel_outside_the_checkout_without_torch(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "runs", "node_modules", "*.egg-info", "__pycache__"))
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "runs", "node_modules", "*.egg-info", "__pycache__")
+    )
     build = f"from setuptools import build_meta; build_meta.build_wheel({str(tmp_path)!r})"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     [wheel] = tmp_path.glob("*.whl")

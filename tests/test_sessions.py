@@ -76,7 +76,8 @@ def test_int8_is_written_only_where_it_plays_the_same(cli, tmp_path):
     check = attnpolicy.load(output).spec.int8
     assert (check.agreement, check.retention, check.episodes) == (1, 1, 25)
     maps = [
-        attnpolicy.load(f).episode().act(noise(0), saliency="perturbation").saliency for f in (output, tmp_path / "b.onnx")
+        attnpolicy.load(f).episode().act(noise(0), saliency="perturbation").saliency
+        for f in (output, tmp_path / "b.onnx")
     ]
     assert np.array_equal(*maps) and maps[0].any()  # the file carries its full precision
     assert "QuantizeLinear" in {node.op_type for node in onnx.load(output).graph.node}

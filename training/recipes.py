@@ -16,7 +16,7 @@ def _vary(recipe: Recipe, network: dict[str, object] | None = None, **changes: o
     return recipe.changed(network=recipe.network.changed(**network or {}), **changes)
 
 
-_QUICK = Recipe(explore_hold=200)
+_QUICK = _vary(Recipe(), {"mask_floor": 0.05}, explore_hold=200, area_penalty=0.1, area_budget=0.11)
 _QUICK_PAPER = _vary(_QUICK, area_penalty=0)
 _DQN = Recipe(
     steps=10_000_000,

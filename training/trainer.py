@@ -85,7 +85,9 @@ def _inherit(learner: QLearner, folder: Path, world: World) -> Provenance | None
             f"To start from {folder}, a run needs its actions and its frames.* and network.* settings. "
             "Only the front-end may differ."
         )
-    if theirs.network != recipe.network:  # another front-end starts afresh
+    if (
+        theirs.network.changed(mask_floor=recipe.network.mask_floor) != recipe.network
+    ):  # another front-end starts afresh
         prefix = f"{theirs.played}.front_end."
         tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(prefix)}
         tensors |= learner.online.front_end.state_dict(prefix=prefix) if learner.online.front_end else {}
