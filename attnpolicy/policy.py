@@ -29,7 +29,7 @@ class Policy(ABC):
     name: str
     version: str
     spec: PolicySpec
-    source = ""  # what a command line would call it, where that is not its name
+    source = ""  # the name or path that it was loaded from
 
     def episode(self) -> Episode:
         """Start an episode."""

@@ -32,7 +32,6 @@ class RemotePolicy(Session, Policy):
                 self._describe(attempts.due)
             except Failure as failure:
                 time.sleep(attempts.pause(failure))
-        self.source = f"{replicas.scheme}://{','.join(replicas.addresses)}/{self.name}"
 
     def _describe(self, due: float) -> None:
         describe = self._replicas.channel(grpc).unary_unary(DESCRIBE)

@@ -79,7 +79,6 @@ class Replicas:
             split_address(place)
             self.addresses.append(place)
             self.model = self.model or named
-        self.scheme = "grpcs" if secure else "grpc"
         self._credentials = tls_credentials(ca, cert, key) if secure else None
         token = read_token(_path(None, "ATTNPOLICY_TOKEN_FILE"), token)
         if token and not secure and not all(map(is_loopback, self.addresses)):
