@@ -58,10 +58,6 @@ class Perturbation:
         return text if self.window is None else f"{text}, in steps {self.window[0]} to {self.window[1]}"
 
     @property
-    def alters_actions(self) -> bool:
-        return any(layer.kind.alters == "actions" for layer in self.layers())
-
-    @property
     def spec(self) -> "PerturbationSpec":
         """Plain data, for files. Its `build()` gives this value back."""
         from .catalogue import PerturbationSpec
