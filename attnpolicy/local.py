@@ -19,7 +19,7 @@ def answer(model: Model, queries: Sequence[Query]) -> list[Answer]:
     began = time.monotonic()
     observations, states, rewards, kinds = zip(*queries, strict=True)
     batch = np.array(observations) if len(queries) > 1 else observations[0][None]
-    values, maps, after = model.run(batch, "attention" in kinds, _carried(model, states, rewards))
+    values, maps, after = model.run(batch, "attention" in kinds, carry(model, states, rewards))
     seconds = time.monotonic() - began
     return [
         Answer(
@@ -34,7 +34,8 @@ def answer(model: Model, queries: Sequence[Query]) -> list[Answer]:
     ]
 
 
-def _carried(model: Model, states: Sequence[Floats | None], rewards: Sequence[float]) -> Carried | None:
+def carry(model: Model, states: Sequence[Floats | None], rewards: Sequence[float]) -> Carried | None:
+    """A batch's states and rewards, if the model takes them."""
     if not model.spec.state_size:
         return None
     blank = np.zeros(model.spec.state_size, np.float32)
@@ -43,7 +44,7 @@ def _carried(model: Model, states: Sequence[Floats | None], rewards: Sequence[fl
 
 def values_instead(model: Model, query: Query, stacks: Pixels) -> Floats:
     """The values, in full precision, if the query's episode had seen each of these stacks. Its state stays as it is."""
-    carried = _carried(model, [query.state] * len(stacks), [query.reward] * len(stacks))
+    carried = carry(model, [query.state] * len(stacks), [query.reward] * len(stacks))
     return precise(model).run(stacks, False, carried).values
 
 

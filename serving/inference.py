@@ -140,6 +140,8 @@ class InferenceService:
             before.add_done_callback(done) if before and not before.done() else done()
 
     async def _step(self, request: Any, served: ServedModel, key: Key, start: bool, end: bool) -> Any:
+        if start:  # even if this request is refused, the next must not continue the game before
+            self._sequences.finish([key])
         episode = Held(served, _find(served, request.model_version)) if start else self._sequences.held.get(key)
         if episode is None:
             raise InputError(f"The sequence {key[2]!r} is unknown, or was idle too long. Send it with sequence_start.")

@@ -118,9 +118,14 @@ class _Player:
             raise InputError("Two steps of the request have the same `episode`. Give each environment its own number.")
 
     def _episode(self, step: pb.Step, default_version: str) -> Held:
-        if not step.start and (episode := self._episodes.held.get(step.episode)):
-            return episode
+        episode = None if step.start else self._episodes.held.get(step.episode)
         wanted, newest = step.model_version or default_version, self._served.newest.id
+        if step.state and (wanted not in ("", episode.version.id) if episode else not wanted):
+            raise InputError(
+                "A state fits only the version that gave it. Start the episode with that decision's `model_version`."
+            )
+        if episode:
+            return episode
         if step.only_newest and wanted != newest:
             raise Refusal(Code.ABORTED, f"The newest version is {newest}. Call Describe, and start on that.")
         return self._episodes.put(step.episode, Held(self._served, self._served.find(wanted)))

@@ -9,7 +9,9 @@ import grpc
 import numpy as np
 import onnx
 import pytest
+import tritonclient.grpc as triton
 from toys import CUE_SPEC, Recorder
+from tritonclient.utils import np_to_triton_dtype
 
 from attnpolicy._rpc import policy_pb2 as pb
 from attnpolicy.model import Outputs
@@ -88,6 +90,13 @@ def stream(address, options=()):
 
         yield ask
         requests.put(None)
+
+
+def tensors(**arrays):
+    return [
+        triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
+        for name, array in arrays.items()
+    ]
 
 
 def refusal(ask, *steps, **fields):

@@ -9,10 +9,10 @@ import grpc
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
-from serving_toys import Code, Echo, eventually, refusal, slow_echo, write_counter
+from serving_toys import Code, Echo, eventually, refusal, slow_echo, tensors, write_counter
 from toys import Recorder, flat, serving
 from tritonclient.grpc import service_pb2, service_pb2_grpc
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.utils import InferenceServerException
 
 from attnpolicy.model import OnnxModel
 
@@ -28,13 +28,6 @@ def address(tmp_path_factory):
 def client(address):
     with triton.InferenceServerClient(address) as client:
         yield client
-
-
-def tensors(**arrays):
-    return [
-        triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
-        for name, array in arrays.items()
-    ]
 
 
 def frame(level):

@@ -40,7 +40,11 @@ def test_a_recurrent_counter_counts_for_each_client_and_moves_with_its_state(tmp
             assert one(rgb(flat(0), start=True))[0].values[0] == 1
             [last] = two(rgb(flat(0), step={"reward": 5}))
         with stream(address) as moved:
-            assert moved(rgb(flat(7), step={"state": last.state}))[0].values == [4, 5, 7]
+            assert moved(rgb(flat(7), step={"state": last.state}), model_version=last.model_version)[0].values == [
+                4,
+                5,
+                7,
+            ]
             assert "8 bytes" in refusal(moved, rgb(flat(7), step={"state": b"1"}))[1]
 
 

@@ -51,7 +51,6 @@ class Session:
         return self._replicas.address
 
     def pin(self) -> None:
-        """Start all later episodes on `version` too, and not on whatever is newest."""
         self._pinned = True
 
     def _release(self, episode: Memory) -> None:

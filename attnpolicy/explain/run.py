@@ -74,6 +74,7 @@ def explain(
     """Explain `steps` frames after the first `skip`. Each of `own_maps` makes a further map from a stack."""
     if not 1 <= steps <= MAX_STEPS or skip < 0:
         raise InputError(f"Explain 1 to {MAX_STEPS:,} steps, after skipping none or more; not {steps} after {skip}.")
+    policy.pin()  # a moment's state is asked about again later, and fits no other version
     moments: list[Moment] = []
     shown: list[dict[str, object]] = []
     drawn = 0
@@ -83,7 +84,8 @@ def explain(
         episode = policy.episode()
         for at, (frame, start, reward) in enumerate(islice(sights, skip + steps), -skip):
             episode = policy.episode() if start else episode
-            state, _ = episode.state, episode.act(frame, reward=reward)
+            state = episode.state
+            episode.act(frame, reward=reward)
             if at < 0:
                 continue
             assert episode.observation is not None

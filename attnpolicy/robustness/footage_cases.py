@@ -25,6 +25,7 @@ class _Excerpt:
 
     def __init__(self, policy: Policy, reel: Reel, frame: int, lead_in: int | None = None) -> None:
         self._policy, self._reel, self.shots = policy, reel, deque[Shot]()
+        policy.pin()  # the state before the lead-in fits no other version
         self._before = policy.episode()
         with closing(reel.shots()) as shots:
             for shot in shots:
