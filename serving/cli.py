@@ -21,6 +21,7 @@ def serve(
     policies: Annotated[list[str], typer.Argument(metavar="POLICY...", help="Shipped agents' names or policy files.")],
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Port 0 picks a free one.")] = "127.0.0.1:50051",
     metrics: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")] = None,
+    health: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Answer probes here, without TLS.")] = None,
     workers: Annotated[int, typer.Option(min=1, max=256, help="Processes that share the port (Linux).")] = 1,
     threads: Annotated[int, typer.Option(min=1, max=256, help="Cores that one batch may use.")] = 1,
     device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
@@ -61,10 +62,14 @@ def serve(
     host, port = resolve(listen, None if insecure else guard.exposure)
     exposed = None if open_metrics else "and metrics have no TLS or authentication. To allow that, pass --open-metrics."
     scraped = resolve(metrics, exposed) if metrics else None
+    probed = resolve(health, None) if health else None
+    if probed and probed[1] in (0, port):
+        raise InputError("--health needs a fixed port of its own, such as 50052.")
     config = Config(
         policies=tuple(policies),
         host=host,
         port=port,
+        health=probed and f"{probed[0]}:{probed[1]}",
         workers=workers,
         threads=threads,
         device=device,

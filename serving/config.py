@@ -9,6 +9,12 @@ from attnpolicy.errors import InputError
 from attnpolicy.spec import Settings
 
 
+def port_error(address: str, option: str = "--listen") -> InputError:
+    return InputError(
+        f"Cannot listen on {address}: the port is in use, or not open to you. Choose another with {option}."
+    )
+
+
 class Limits(Settings):
     streams: int = Field(default=1024, ge=1)
     episodes: int = Field(default=16_384, ge=1)  # over all streams and sequences
@@ -28,6 +34,7 @@ class Config(Settings):
     policies: tuple[str, ...] = ()
     host: str = "127.0.0.1"
     port: int = 0
+    health: str | None = None  # HOST:PORT, for the health check alone and without TLS
     workers: int = 1
     threads: int = 1
     device: str = "cpu"
@@ -35,11 +42,9 @@ class Config(Settings):
     limits: Limits = Limits()
     security: Security = Security()
 
-    def port_error(self) -> InputError:
-        return InputError(
-            f"Cannot listen on {self.host}:{self.port}: the port is in use, or not open to you. "
-            "Choose another with --listen."
-        )
+    @property
+    def address(self) -> str:
+        return f"{self.host}:{self.port}"
 
     def start_logging(self) -> None:
         process = " [%(process)d]" if self.workers > 1 else ""

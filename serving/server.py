@@ -15,7 +15,7 @@ from attnpolicy import inference_messages
 from attnpolicy._rpc import policy_pb2
 from attnpolicy.wire import KEEPALIVE, SERVICE
 
-from .config import Config
+from .config import Config, port_error
 from .episodes import Capacity
 from .inference import InferenceService
 from .metrics import Metrics
@@ -41,6 +41,13 @@ for _module in (policy_pb2, health_pb2, reflection_pb2):  # reflection describes
     inference_messages.POOL.AddSerializedFile(_module.DESCRIPTOR.serialized_pb)
 
 
+def _bind(server: grpc.aio.Server, address: str, credentials: grpc.ServerCredentials | None, option: str) -> int:
+    try:
+        return server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+    except RuntimeError:
+        raise port_error(address, option) from None
+
+
 @asynccontextmanager
 async def listening(
     config: Config, guard: Guard, models: Models, metrics: Metrics, sources: Sequence[Source] = ()
@@ -48,14 +55,11 @@ async def listening(
     """Serve for as long as the block lasts, then drain. Yields the port."""
     capacity, refusals = Capacity(config.limits, metrics), Refusals(metrics)
     inference = InferenceService(models, capacity, refusals, per_connection=config.workers > 1)
+    sharing = ("grpc.so_reuseport", int(config.workers > 1))  # by default, a second server would silently share a port
     server = grpc.aio.server(
         handlers=[PolicyService(models, capacity, refusals).handler(), inference.handler()],
         interceptors=[TokenCheck(guard.token, refusals)] if guard.token else [],
-        options=[
-            *OPTIONS,
-            ("grpc.so_reuseport", int(config.workers > 1)),  # by default, a second server would silently share the port
-            ("grpc.max_receive_message_length", config.limits.message_mb * 2**20),
-        ],
+        options=[*OPTIONS, sharing, ("grpc.max_receive_message_length", config.limits.message_mb * 2**20)],
     )
     checks, services = health.aio.HealthServicer(), [SERVICE, inference_messages.SERVICE.full_name]
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -64,15 +68,11 @@ async def listening(
     reflection.enable_server_reflection(
         [*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server, inference_messages.POOL
     )
-    address = f"{config.host}:{config.port}"
-    try:
-        port = (
-            server.add_secure_port(address, guard.credentials)
-            if guard.credentials
-            else server.add_insecure_port(address)
-        )
-    except RuntimeError:
-        raise config.port_error() from None
+    port, servers = _bind(server, config.address, guard.credentials, "--listen"), [server]
+    if config.health:
+        servers.append(probed := grpc.aio.server(options=[sharing]))
+        health_pb2_grpc.add_HealthServicer_to_server(checks, probed)
+        _bind(probed, config.health, None, "--health")
 
     async def sweep() -> None:
         while True:
@@ -88,7 +88,8 @@ async def listening(
             for source in sources:
                 await source.refresh()
 
-    await server.start()
+    for each in servers:
+        await each.start()
     chores = [asyncio.create_task(sweep()), asyncio.create_task(reload())]
     try:
         yield port
@@ -97,6 +98,8 @@ async def listening(
         capacity.draining = True
         await checks.enter_graceful_shutdown()
         await server.stop(config.limits.drain_seconds)
+        if config.health:
+            await probed.stop(0)
         for chore in chores:
             chore.cancel()
 

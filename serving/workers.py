@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from attnpolicy.errors import AttnPolicyError, InputError
 
-from .config import Config
+from .config import Config, port_error
 from .refusals import log
 
 EXIT_SECONDS = 3  # beyond the drain, before a worker is killed
@@ -121,7 +121,7 @@ def _reserve(config: Config) -> socket.socket:
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     except OSError:
         reserved.close()
-        raise config.port_error() from None
+        raise port_error(config.address) from None
     return reserved
 
 

@@ -3,7 +3,7 @@
 import time
 from contextlib import contextmanager
 from queue import SimpleQueue
-from threading import Event
+from threading import Event, Thread
 
 import grpc
 import numpy as np
@@ -111,6 +111,23 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < due, "it never happened"
         time.sleep(0.02)
     return result
+
+
+@contextmanager
+def watched(server):
+    """Yield a started `serve` command once it is ready, with its `address` and the `lines` that it has printed."""
+    with server:
+        server.lines = lines = []
+        reader = Thread(target=lambda: [lines.append(line) for line in server.stdout])
+        reader.start()
+        try:
+            server.said = lambda text: eventually(lambda: next((line for line in lines if text in line), None))
+            server.address = server.said("Serving ").split("//")[1].strip()
+            yield server
+        finally:
+            server.kill()
+            reader.join()
+    assert "Traceback" not in "".join(lines), "".join(lines)
 
 
 def port_of(address):

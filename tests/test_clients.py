@@ -13,12 +13,13 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
-from serving_toys import Echo, eventually, port_of, slow_echo, write_counter
+from serving_toys import Code, Echo, eventually, port_of, slow_echo, write_counter
 from toys import Recorder, flat, run_async, serving
 
 import attnpolicy
 from attnpolicy import InputError, ServerError
 from attnpolicy.model import OnnxModel
+from attnpolicy.serving.service import PolicyService
 
 
 @pytest.fixture(scope="module")
@@ -209,6 +210,22 @@ def test_an_idle_episode_goes_on_unnoticed(connect):
         policy.act([episode], [flat(1)])
         eventually(lambda: address.metric("attnpolicy_streams") == 0)
         assert policy.act([episode], [flat(2)])[0].values.tolist() == [1, 1, 1, 2]
+
+
+def test_the_empty_message_from_a_proxys_error_page_is_no_answer(connect, monkeypatch):
+    async def bad_gateway(service, _, context):
+        await context.read()
+        await context.write(b"")
+        await context.abort(Code.UNAVAILABLE, "502")
+
+    plays = [PolicyService._play, bad_gateway]
+
+    async def play(*arguments):
+        await plays.pop()(*arguments)
+
+    monkeypatch.setattr(PolicyService, "_play", play)
+    with serving({"echo": Echo()}) as address, connect(address) as policy:
+        assert policy.act([policy.episode()], [flat(1)])[0].values.tolist() == [1] * 4 and not plays
 
 
 def test_a_closed_connection_says_so(address, connect):

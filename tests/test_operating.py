@@ -7,9 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from pathlib import Path
-from threading import Thread
 from urllib.request import ProxyHandler, build_opener
 
 import cv2
@@ -19,7 +17,7 @@ import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
-from serving_toys import Code, Echo, eventually, refusal, rgb, stream, write_counter
+from serving_toys import Code, Echo, eventually, refusal, rgb, stream, watched, write_counter
 from toys import flat, noise, serving
 
 import attnpolicy
@@ -35,23 +33,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and a sh
 
 @pytest.fixture(scope="session")
 def serve(start):
-    @contextmanager
-    def serve(*arguments):
-        """Yield the process, with its `address` and the `lines` that it has printed so far."""
-        with start("serve", *arguments, "--listen", "127.0.0.1:0") as server:
-            server.lines = lines = []
-            reader = Thread(target=lambda: [lines.append(line) for line in server.stdout])
-            reader.start()
-            try:
-                server.said = lambda text: eventually(lambda: next((line for line in lines if text in line), None))
-                server.address = server.said("Serving ").split("//")[1].strip()
-                yield server
-            finally:
-                server.kill()
-                reader.join()
-        assert "Traceback" not in "".join(lines), "".join(lines)
-
-    return serve
+    return lambda *arguments: watched(start("serve", *arguments, "--listen", "127.0.0.1:0"))
 
 
 def scrape(server):

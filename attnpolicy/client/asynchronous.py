@@ -195,7 +195,7 @@ async def _read(call: Any, messages: int) -> list[Answer] | None:
     """The answers in the next responses, or None if the stream ends first."""
     answers: list[Answer] = []
     with suppress(grpc.RpcError):
-        while messages and isinstance(response := await call.read(), bytes):
+        while messages and (response := await call.read()):  # the end is false, as is a proxy's error page
             answers += answers_in(response)
             messages -= 1
     return None if messages else answers

@@ -66,8 +66,8 @@ class Call:
         if event.tag == "ended":
             status = event.batch_operations[0]
             self._failure = Failure(CODES[status.code()] if status.code() else "UNAVAILABLE", status.details())
-        elif event.tag == "received" and event.success and (data := event.batch_operations[0].message()) is not None:
-            self._inbox.append(data)
+        elif event.tag == "received" and event.success and (data := event.batch_operations[0].message()):
+            self._inbox.append(data)  # never an empty one, which is what gRPC makes of a proxy's error page
             self._owed -= 1
             if self._owed:
                 self._begin(core.ReceiveMessageOperation(0), "received")
