@@ -41,6 +41,7 @@ def open_session(data: bytes, source: str, threads: int = 1, device: str = "cpu"
 def _session(data: bytes, threads: int, provider: str, settings: dict[str, str]) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
+    options.enable_mem_pattern = provider == CUDA  # on a CPU, a block for each size of batch takes 40% more memory
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # Weights that claim to be in another file are looked for where there are none.
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)

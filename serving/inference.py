@@ -53,24 +53,24 @@ class InferenceService:
 
     def _unary(self, name: str, call: Callable[[Any, Context], Awaitable[Any]]) -> Any:
         async def handle(data: bytes, context: Context) -> Any:
-            async with self._refusals.ending(context):
+            with self._refusals.ending(context):
                 return (await call(getattr(oip, f"{name}Request").FromString(data), context)).SerializeToString()
+            return b""
 
         return grpc.unary_unary_rpc_method_handler(handle)
 
     async def _stream(self, _: object, context: Context) -> None:
-        async with self._refusals.ending(context):
-            with self._capacity.stream() as stream:
-                while isinstance(data := await context.read(), bytes):
-                    stream.quiet_since, response = math.inf, oip.ModelStreamInferResponse()
-                    try:
-                        request = oip.ModelInferRequest.FromString(data)
-                        response.infer_response.id = request.id
-                        response.infer_response.CopyFrom(await self._infer(request, context))
-                    except MISTAKES as error:
-                        response.error_message = str(self._refusals.note(error, context))
-                    stream.quiet_since = time.monotonic()
-                    await context.write(response.SerializeToString())
+        with self._refusals.ending(context), self._capacity.stream() as stream:
+            while isinstance(data := await context.read(), bytes):
+                stream.quiet_since, response = math.inf, oip.ModelStreamInferResponse()
+                try:
+                    request = oip.ModelInferRequest.FromString(data)
+                    response.infer_response.id = request.id
+                    response.infer_response.CopyFrom(await self._infer(request, context))
+                except MISTAKES as error:
+                    response.error_message = str(self._refusals.note(error, context))
+                stream.quiet_since = time.monotonic()
+                await context.write(response.SerializeToString())
 
     def sweep(self) -> None:
         oldest = time.monotonic() - self._capacity.limits.idle_seconds

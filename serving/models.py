@@ -126,6 +126,7 @@ class Source:
         else:
             self._reloads.labels(name, "loaded").inc()
         if platform.libc_ver()[0] == "glibc":  # it would keep what loading used, anew for each thread that loads
+            await asyncio.sleep(0)  # for the loop to let go of a model that was refused, or was loaded already
             ctypes.CDLL(None).malloc_trim(0)
 
 

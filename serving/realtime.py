@@ -97,3 +97,4 @@ class Inbox:
     def close(self) -> None:
         if not self._reader.cancel() and not self._reader.cancelled():
             self._reader.exception()  # or asyncio would log it
+        del self._reader  # its traceback leads back here, and that cycle would keep the waiting frames

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -51,14 +51,19 @@ class Refusals:
                 log.warning("Refused %s with %s: %r", context.peer(), error.code.name, str(error)[:300])
         return error
 
-    @asynccontextmanager
-    async def ending(self, context: Context) -> AsyncIterator[None]:
-        """End the call if the block finds a mistake."""
+    @contextmanager
+    def ending(self, context: Context) -> Iterator[None]:
+        """If the block finds a mistake, skip the rest of it, and give the call that status when its handler returns.
+
+        `context.abort`, or a traceback that is kept, would tie the request and its model version into a cycle of
+        references. They would then stay in memory until a full collection, which a busy server seldom makes.
+        """
         try:
-            try:
-                yield
-            except MISTAKES as error:
-                refusal = self.note(error, context)
-                await context.abort(refusal.code, str(refusal)[:1000])
+            yield
+        except MISTAKES as error:
+            refusal = self.note(error, context)
+            context.set_code(refusal.code)
+            context.set_details(str(refusal)[:1000])
+            error.__traceback__ = error.__context__ = None
         except grpc.aio.InternalError:  # the client left in the middle of a write, which deserves no traceback
             raise asyncio.CancelledError from None

@@ -71,7 +71,7 @@ class TokenCheck(grpc.aio.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 
     async def _refuse(self, _: object, context: Context) -> None:
-        async with self._refusals.ending(context):
+        with self._refusals.ending(context):
             raise Refusal(
                 Code.UNAUTHENTICATED,
                 # By the variable's name, clients tell this server from other makers'.

@@ -38,31 +38,31 @@ class PolicyService:
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     async def _describe(self, data: bytes, context: Context) -> bytes:
-        async with self._refusals.ending(context):
+        with self._refusals.ending(context):
             version = self._models.choose(pb.DescribeRequest.FromString(data).model).newest
-        return pb.DescribeResponse(
-            model=version.name,
-            model_version=version.id,
-            actions=version.spec.actions,
-            spec_json=version.spec.model_dump_json(),
-            provider=version.provider,
-        ).SerializeToString()
+            return pb.DescribeResponse(
+                model=version.name,
+                model_version=version.id,
+                actions=version.spec.actions,
+                spec_json=version.spec.model_dump_json(),
+                provider=version.provider,
+            ).SerializeToString()
+        return b""
 
     async def _play(self, _: object, context: Context) -> None:
-        async with self._refusals.ending(context):
-            with self._capacity.stream() as stream, ExitStack() as cleanup:
-                read: Any = partial(_read, context)
-                if (work := await read()) is None:
-                    return
-                player = cleanup.enter_context(closing(_Player(self._models.choose(work.model), self._capacity)))
-                if work.real_time:
-                    read = cleanup.enter_context(closing(Inbox(read))).get
-                while work:
-                    stream.quiet_since = math.inf
-                    response, work = await player.respond(work), None
-                    stream.quiet_since = time.monotonic()
-                    await context.write(response)
-                    work = await read()
+        with self._refusals.ending(context), self._capacity.stream() as stream, ExitStack() as cleanup:
+            read: Any = partial(_read, context)
+            if (work := await read()) is None:
+                return
+            player = cleanup.enter_context(closing(_Player(self._models.choose(work.model), self._capacity)))
+            if work.real_time:
+                read = cleanup.enter_context(closing(Inbox(read))).get
+            while work:
+                stream.quiet_since = math.inf
+                response, work = await player.respond(work), None
+                stream.quiet_since = time.monotonic()
+                await context.write(response)
+                work = await read()
 
 
 async def _read(context: Context) -> Work | None:

@@ -1,5 +1,6 @@
 """The Play stream, as a client that knows only the .proto sees it."""
 
+import gc
 import time
 from io import BytesIO
 
@@ -15,6 +16,8 @@ from toys import Recorder, flat, noise, serving
 from attnpolicy._rpc import policy_pb2 as pb
 from attnpolicy.model import OnnxModel
 from attnpolicy.serving import messages, models
+from attnpolicy.serving.episodes import Held
+from attnpolicy.serving.realtime import Inbox, Work
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +119,27 @@ def test_episodes_finish_on_their_version_and_then_it_is_freed(monkeypatch):
         ask(finished=[0, 2])
         eventually(lambda: list(served.versions) == ["new"])
         assert address.metric("attnpolicy_episodes") == 1
+
+
+@pytest.mark.parametrize("ending", ["mistake", "real-time mistake", "idle"])
+def test_a_refused_stream_frees_what_it_held_without_the_cycle_collector(ending):
+    def held():
+        return sum(type(each) in (Work, Held, Inbox) for each in gc.get_objects())
+
+    gc.collect()
+    before = held()
+    gc.disable()
+    try:
+        with (
+            serving({"echo": Echo()}, idle_seconds=0.5 if ending == "idle" else 600) as address,
+            stream(address) as ask,
+        ):
+            ask(rgb(flat(1)), real_time=ending == "real-time mistake")
+            eventually(lambda: ending != "idle" or address.metric("attnpolicy_streams") == 0)
+            refusal(ask, rgb(flat(1), height=1))
+            eventually(lambda: held() <= before, 10)
+    finally:
+        gc.enable()
 
 
 def test_a_small_file_cannot_stand_for_too_many_pixels(address, monkeypatch):
