@@ -30,6 +30,10 @@ Imports = Annotated[
     list[str] | None,
     typer.Option("--import", metavar="MODULE", help="Import a module or .py file, whose code the suite or case names."),
 ]
+Cluster = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="Run on a Dask cluster that you trust: tcp://HOST:PORT or a scheduler file."),
+]
 Out = Annotated[Path, typer.Option(help="The folder for report.html, report.json and junit.xml.")]
 
 
@@ -104,7 +108,11 @@ def test(
     max_steps: MaxSteps = None,
     sticky_actions: Sticky = None,
     every: Annotated[int, typer.Option(help="Use one frame in this many of the recording.")] = 1,
-    worlds: Annotated[int, typer.Option(help="Environments to run at once.")] = 16,
+    worlds: Annotated[int, typer.Option(help="Environments to run at once, in each worker.")] = 16,
+    workers: Annotated[
+        int | None, typer.Option(help="Share the games among this many processes.", show_default="1")
+    ] = None,
+    cluster: Cluster = None,
     imports: Imports = None,
     resume: Annotated[bool, typer.Option(help="Keep the episodes of an interrupted test in --out.")] = True,
 ) -> None:
@@ -128,6 +136,8 @@ def test(
         sticky_actions=sticky_actions,
         every=every,
         worlds=worlds,
+        workers=workers,
+        cluster=cluster,
         imports=imports or [],
         resume=resume,
     )

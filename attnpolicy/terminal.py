@@ -87,5 +87,15 @@ class GamesBar(Bar):
         self._longest = max(self._longest, *(step.index for step in steps if step.last), 0)
         # Games run side by side and end together, so those under way count by a guess of their length.
         under_way = sum(min(0.95, step.index / (self._longest or USUAL_GAME)) for step in steps if not step.last)
-        self._done = max(self._done, self._ended + under_way)
+        self._advance(self._ended + under_way)
+
+    def count(self, steps: int, lengths: Sequence[int]) -> None:
+        """Add steps that other processes made, and the lengths of the games that they ended."""
+        self._steps += steps
+        self._ended += len(lengths)
+        self._longest = max(self._longest, *lengths, 0)
+        self._advance(max(self._ended, min(0.95 * self._games, self._steps / (self._longest or USUAL_GAME))))
+
+    def _advance(self, done: float) -> None:
+        self._done = max(self._done, done)
         self.show(self._done, self._steps, f"{self._ended}/{self._games} games, {self._steps:,} steps")

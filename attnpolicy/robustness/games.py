@@ -1,33 +1,31 @@
 """Testing in live games: every condition and random play on the same seeds."""
 
 import json
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import cache
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
-from attnpolicy.frames import Pixels
-from attnpolicy.pictures import embed, panels
 from attnpolicy.policy import Policy
-from attnpolicy.rollout import Game, Step, match_actions, rollout
+from attnpolicy.rollout import Step, match_actions
 from attnpolicy.spec import EnvSpec
 from attnpolicy.terminal import GamesBar, say
 
-from .behaviour import Tally, Twin, figures, saliency_of, shadow
+from .behaviour import figures
 from .bench import Bench
 from .cases import Case, InGame, Showing
+from .crew import Crew
 from .game_cases import choose_game, shrink_game
 from .journal import Journal, Outcome, key_of
 from .own import source_digest
+from .playing import Fixture, Round, play
 from .report import ConditionResult
 from .statistics import judge, judge_clean
 from .suites import CLEAN, Condition
 from .transfer import Change, open_changed
 
 CLIP_FRAMES = 30
-CLIP_END = 120  # the step of a condition's first game at which its clip ends, unless the game ends sooner
 MAX_CLIPS = 8  # with more conditions, each gets a still, to keep the page small
 
 Watch = Callable[[list[Step]], None]
@@ -42,34 +40,6 @@ class _Lane(NamedTuple):
     clip_frames: int = 0
 
 
-class _Playing:
-    """What is kept of a game while it runs."""
-
-    def __init__(self, policy: Policy, lane: _Lane, seed: int, clip_frames: int) -> None:
-        self.lane, self.spec, self._saliency = lane, policy.spec, saliency_of(policy)
-        self.game = Game(seed, lane.condition.perturbation, epsilon=float(lane.random))
-        self.twin = Twin(policy, seed) if lane.condition.perturbation else None
-        self._clip: deque[Pixels] = deque(maxlen=clip_frames)
-        self._ask(0)
-
-    def _ask(self, index: int) -> None:
-        wanted = (self._clip.maxlen and index <= CLIP_END) or (self.twin and self.twin.weight(index))
-        self.game.saliency = self._saliency if wanted else None
-
-    def see(self, step: Step) -> None:
-        if self._clip.maxlen and step.index <= CLIP_END:
-            self._clip.append(panels(self.spec.frames, step.frame, step.observation, step.decision.saliency))
-        self._ask(step.index + 1)
-
-    def outcome(self, last: Step) -> Outcome:
-        tally = self.twin.tally if self.twin else Tally()
-        return Outcome(last.score, last.truncated, last.index, tally, embed(self._clip) if self._clip else "")
-
-    def close(self) -> None:
-        if self.twin:
-            self.twin.episode.close()
-
-
 class Schedule(NamedTuple):
     """Which games to play, and how."""
 
@@ -78,6 +48,7 @@ class Schedule(NamedTuple):
     worlds: int
     journal: Journal
     watch: Watch | None = None
+    crew: Crew | None = None  # without one, the games are played in this process
 
 
 class Games(Bench):
@@ -115,44 +86,37 @@ class Games(Bench):
             (change, [*(self._lane(c)._replace(clip_frames=clip_frames) for c in group), self._random_lane(change)])
             for change, group in _by_change(conditions)
         ]
-        left = [sum(1 for lane in group for _ in self._left(lane)) for _, group in groups]
-        total = sum(len(group) for _, group in groups) * len(self._schedule.seeds)
-        if pictures and sum(left) < total and not self.quiet:
-            say(f"Resuming: {total - sum(left):,} of {total:,} episodes are kept from an interrupted test.")
-        with GamesBar(title, sum(left), self.quiet) as bar:
-            for (change, group), count in zip(groups, left, strict=True):
-                if count:
-                    self._play(change, group, min(count, self._schedule.worlds), bar)
+        rounds = [games for change, lanes in groups if (games := self._round(change, lanes)).count]
+        left = sum(games.count for games in rounds)
+        total = sum(len(lanes) for _, lanes in groups) * len(self._schedule.seeds)
+        if pictures and left < total and not self.quiet:
+            say(f"Resuming: {total - left:,} of {total:,} episodes are kept from an interrupted test.")
+        with GamesBar(title, left, self.quiet) as bar:
+            if self._schedule.crew:
+                self._schedule.crew.play(rounds, self._schedule.worlds, self._schedule.journal, bar)
+            else:
+                for games in rounds:
+                    self._play(games, bar)
         return [self._judge(self._lane(condition)) for condition in conditions]
 
-    def _play(self, change: Change, lanes: Sequence[_Lane], width: int, bar: GamesBar) -> None:
-        running: dict[Game, _Playing] = {}
+    def _round(self, change: Change, lanes: Sequence[_Lane]) -> Round:
+        first = self._schedule.seeds[0]
+        fixtures = (
+            Fixture(lane.key, seed, lane.random, lane.clip_frames * (seed == first))
+            for lane in lanes
+            for seed in self._left(lane)
+        )
+        perturbations = {lane.key: lane.condition.perturbation for lane in lanes if lane.condition.perturbation}
+        return Round(self.env, change, perturbations, fixtures, sum(1 for lane in lanes for _ in self._left(lane)))
 
-        def games() -> Iterator[Game]:
-            for lane in lanes:
-                for seed in self._left(lane):
-                    playing = _Playing(self.policy, lane, seed, lane.clip_frames * (seed == self._schedule.seeds[0]))
-                    running[playing.game] = playing
-                    yield playing.game
-
-        try:
-            with (
-                open_changed(self.env, change, width) as worlds,
-                closing(rollout(self.policy, worlds, games(), shifts=2 if self.env.atari else 1)) as loop,
-            ):
-                for steps in loop:
-                    shadow(self.policy, [(twin, s) for s in steps if (twin := running[s.game].twin) and not s.last])
-                    for step in steps:
-                        running[step.game].see(step)
-                        if step.last:
-                            with closing(running.pop(step.game)) as ended:
-                                self._schedule.journal.add(ended.lane.key, step.game.seed, ended.outcome(step))
-                    bar.watch(steps)
-                    if self._schedule.watch:
-                        self._schedule.watch(steps)
-        finally:
-            for playing in running.values():
-                playing.close()
+    def _play(self, games: Round, bar: GamesBar) -> None:
+        with closing(play(self.policy, games, self._schedule.worlds)) as loop:
+            for steps, ended in loop:
+                for fixture, outcome in ended:
+                    self._schedule.journal.add(fixture.key, fixture.seed, outcome)
+                bar.watch(steps)
+                if self._schedule.watch:
+                    self._schedule.watch(steps)
 
     def _judge(self, lane: _Lane) -> ConditionResult:
         condition = lane.condition

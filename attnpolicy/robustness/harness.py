@@ -3,13 +3,14 @@
 import os
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryFile
 
 from attnpolicy.envs import choose, describe
 from attnpolicy.errors import AttnPolicyError, InputError
+from attnpolicy.jobs.pool import check_pool, open_pool
 from attnpolicy.pictures import embed
 from attnpolicy.policy import Policy
 from attnpolicy.rollout import WORLDS, seed_range
@@ -20,6 +21,7 @@ from attnpolicy.terminal import say
 from . import journal
 from .bench import Bench
 from .cases import NoCaseError
+from .crew import Crew, Player, code_behind
 from .footage import Footage
 from .games import Games, Schedule, Watch, rehearse
 from .limits import find_limits
@@ -32,6 +34,7 @@ from .suites import CLEAN, EPISODES, THRESHOLD, Condition, Suite, check_threshol
 
 CASES = 5
 MAX_WORLDS = 1024
+PATIENCE = 600  # seconds that a test waits for a cluster that has no workers
 NO_VERSION = ("", "unversioned")  # such a policy may have changed since an interruption, so its tests start afresh
 
 Name = str | os.PathLike[str]
@@ -70,6 +73,8 @@ def run_suite(
     cases: int = CASES,
     imports: Iterable[str] = (),
     worlds: int = WORLDS,
+    workers: int | None = None,
+    cluster: str | None = None,
     out: Name | None = None,
     resume: bool = True,
     command: str | None = None,
@@ -89,8 +94,16 @@ def run_suite(
         raise InputError("--every is for a recording. In a game, use --transfer repeat_actions=N.")
     if frames is not None and (episodes is not None or sticky_actions is not None):
         raise InputError("A recording is replayed once as it is, so it takes no --episodes or --sticky-actions.")
+    check_pool(workers, cluster)
+    shared = cluster is not None or workers not in (None, 1)
+    if shared and frames is not None:
+        raise InputError("A recording is tested in one process, so it takes no --workers or --cluster.")
+    if shared and watch:
+        raise InputError("`watch` cannot see the steps of other processes. Leave it out, or test without workers.")
     imported = import_all([imports] if isinstance(imports, str) else imports)
-    with opened(policy, env.id if isinstance(env, EnvSpec) else env) as playing:
+    env_id = env.id if isinstance(env, EnvSpec) else env
+    with ExitStack() as stack:
+        playing = stack.enter_context(opened(policy, env_id))
         place = None if frames is not None else _place(playing.spec, env, max_steps, sticky_actions)
         extras = perturb if isinstance(perturb, Sequence) and not isinstance(perturb, str) else [perturb]
         suite = assemble(suite, extras, place, imported)
@@ -108,7 +121,13 @@ def run_suite(
             where = f"on {frames}: suite {suite.name}"
         else:
             rehearse(playing, place, conditions)
-            bench = Games(playing, source, threshold, quiet, Schedule(place, seeds, worlds, kept, watch))
+            crew = None
+            if shared:
+                player = Player.of(playing, None if isinstance(policy, Policy) else source, env_id)
+                code = code_behind(player, place, conditions, imported)
+                pool = open_pool(workers, cluster, (lambda _: None) if quiet else say, patience=PATIENCE)
+                crew = Crew(stack.enter_context(pool), player, code)
+            bench = Games(playing, source, threshold, quiet, Schedule(place, seeds, worlds, kept, watch, crew))
             where = f"in {place.summary}: suite {suite.name}, {len(seeds)} episodes a condition"
         if not quiet:
             say(f"Testing {playing.name} {where}")

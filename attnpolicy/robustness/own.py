@@ -15,6 +15,7 @@ import gymnasium
 
 from attnpolicy.errors import InputError
 from attnpolicy.functions import find_function
+from attnpolicy.jobs.code import importable_name
 from attnpolicy.spec import Settings
 
 from .perturbations import Perturbation, from_function
@@ -78,8 +79,7 @@ class Function(Settings):
         found = []
         for layer, function in _functions(perturbation):
             module = _module(function)
-            if module == "__main__" and (script := _file(module)):
-                module = script.stem
+            module = importable_name(module) if _file(module) else module
             reference = f"{module}:{getattr(function, '__qualname__', '<object>')}"
             found.append(cls(name=layer.name, reference=reference, neutral=layer.kind.neutral, limit=layer.kind.limit))
         return tuple(found)
@@ -92,6 +92,16 @@ class Function(Settings):
             )
         function = allowed_function(self.reference, imported)
         return from_function(function, self.limit, name=self.name, neutral=self.neutral, limit=self.limit)
+
+
+def require_importable(perturbation: Perturbation | None) -> None:
+    """Another process gets a function by its name, which must lead to that very function."""
+    for layer, function in _functions(perturbation):
+        if getattr(sys.modules.get(_module(function)), getattr(function, "__qualname__", ""), None) is not function:
+            raise InputError(
+                f"Workers cannot import the perturbation {layer.name}. "
+                "Define it with `def` at the top level of a module, or test without workers."
+            )
 
 
 def modules_behind(perturbation: Perturbation | None, env_id: str | None) -> list[str]:

@@ -3,33 +3,29 @@
 import os
 import re
 import tomllib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import ConfigDict, Field, JsonValue, ValidationError
+from pydantic import Field, JsonValue
 
 from attnpolicy.errors import InputError, UnknownNameError
-from attnpolicy.spec import EnvSpec, Settings, Stored, problems
+from attnpolicy.spec import EnvSpec, Stored
+from attnpolicy.toml_files import Table, read_table, require_keys, within
 
 from .own import allowed_function, import_all
 from .perturbations import CATALOGUE, Perturbation, compose, from_function, make
 from .suites import BUILT_IN, MAX_CONDITIONS, MAX_NAME, Condition, Suite, condition, distinct
 
 CUSTOM = "custom"  # the name of conditions that were given one by one
-MAX_BYTES = 2**20
 PATH_OPTIONS = ("path",)  # in a file, these are relative to it
 
 Extra = str | Perturbation | Condition | Callable[..., object]
 
 
-class _Table(Settings):
-    model_config = ConfigDict(strict=True)
-
-
-class _Layer(_Table):
+class _Layer(Table):
     """Any other key is one of the perturbation's options."""
 
     perturbation: str | None = None
@@ -38,7 +34,7 @@ class _Layer(_Table):
     severity: int | None = None
 
 
-class _Entry(_Table):
+class _Entry(Table):
     name: str | None = Field(default=None, min_length=1, max_length=MAX_NAME)
     description: str | None = None
     threshold: float | None = None
@@ -46,7 +42,7 @@ class _Entry(_Table):
     compose: list[dict[str, Any]] = Field(default_factory=list)
 
 
-class _File(_Table, Stored):
+class _File(Table, Stored):
     name: str | None = Field(default=None, min_length=1, max_length=MAX_NAME)
     threshold: float | None = None
     episodes: int | None = None
@@ -54,26 +50,10 @@ class _File(_Table, Stored):
     conditions: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_CONDITIONS)
 
 
-@contextmanager
-def _within(place: str) -> Iterator[None]:
-    try:
-        yield
-    except ValidationError as error:
-        raise InputError(f"{place}: {problems(error)}.") from None
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
-
-
-def _require_keys(table: Mapping[str, Any], *known: Iterable[str]) -> None:
-    names = {name for group in known for name in group}
-    if unknown := [key for key in table if key not in names]:
-        raise UnknownNameError("key", unknown[0], names)
-
-
 def _layer(table: Mapping[str, Any], imported: frozenset[str], folder: Path, also: Iterable[str] = ()) -> Perturbation:
     layer = _Layer.model_validate({key: table[key] for key in _Layer.model_fields if key in table})
     if layer.perturbation is None:
-        _require_keys(table, _Layer.model_fields, also)
+        require_keys(table, _Layer.model_fields, also)
     if layer.function is not None and layer.perturbation is None:
         if layer.severity is not None:
             raise InputError(f"A function has no severities. Give {layer.function} a strength.")
@@ -83,7 +63,7 @@ def _layer(table: Mapping[str, Any], imported: frozenset[str], folder: Path, als
     if layer.perturbation not in CATALOGUE:
         raise UnknownNameError("perturbation", layer.perturbation, CATALOGUE)
     known = CATALOGUE[layer.perturbation].defaults
-    _require_keys(table, _Layer.model_fields, known, also)
+    require_keys(table, _Layer.model_fields, known, also)
     options = {key: table[key] for key in known if key in table}
     options |= {key: str(folder / Path(str(options[key])).expanduser()) for key in PATH_OPTIONS if key in options}
     return make(layer.perturbation, layer.strength, severity=layer.severity, **options)
@@ -117,27 +97,15 @@ def _built_in(name: str, env: EnvSpec | None) -> Sequence[Condition]:
 
 
 def read_suite(path: Path, env: EnvSpec | None = None, imported: frozenset[str] = frozenset()) -> Suite:
-    if not path.is_file():
-        raise InputError(f"There is no suite file {path}. Check the path.")
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is larger than a suite can be, which is {MAX_BYTES:,} bytes.")
-    try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
-    with _within(str(path)):
-        if isinstance(version := table.get("version"), int) and version > _File().version:
-            raise InputError(f"It has format version {version}, which is newer than this release. Upgrade attnpolicy.")
-        _require_keys(table, _File.model_fields)
+    table = read_table(path, "suite", _File)
+    with within(str(path)):
         if isinstance(table.get("conditions"), dict):
             raise InputError("Begin each condition with [[conditions]], in double brackets.")
         file = _File.model_validate(table)
         conditions = [each for name in dict.fromkeys(file.include) for each in _built_in(name, env)]
         own: list[Condition] = []
         for number, entry in enumerate(file.conditions, 1):
-            with _within(f"condition {number}"):
+            with within(f"condition {number}"):
                 own += [_condition(each, imported, path.parent) for each in _sweep(entry)]
                 if len(own) > MAX_CONDITIONS:
                     raise InputError(f"A suite has at most {MAX_CONDITIONS:,} conditions.")
@@ -167,7 +135,7 @@ def _pairs(text: str) -> dict[str, Any]:
 def parse_perturbation(text: str, imported: frozenset[str] = frozenset()) -> Condition:
     """Read `NAME[=STRENGTH|@SEVERITY][,OPTION=VALUE]`, or several joined by +. NAME may be `module:function`."""
     layers = []
-    with _within(f"--perturb {text[:100]}"):
+    with within(f"--perturb {text[:100]}"):
         for part in re.split(r"\s*\+\s*(?=[A-Za-z_])", text.strip()):
             head, *rest = re.split(r",\s*(?=[A-Za-z_])", part, maxsplit=1)
             name, *amount = (word.strip() for word in re.split("([=@])", head, maxsplit=1))
@@ -181,7 +149,7 @@ def parse_perturbation(text: str, imported: frozenset[str] = frozenset()) -> Con
 
 
 def parse_change(text: str) -> Condition:
-    with _within(f"--transfer {text[:100]}"):
+    with within(f"--transfer {text[:100]}"):
         return condition(env=_pairs(text))
 
 
