@@ -12,13 +12,12 @@ from attnpolicy.spec import Settings, Stored
 from .compare_inputs import Run, Side, read_side, require_alike
 from .compare_statistics import Estimates, Samples, p_values
 from .report import Report
-from .scores import human_iqm, references
+from .scores import caveats, human_iqm, references
 from .statistics import Verdict
 
 ALPHA = 0.05
 MIN_ALPHA = 0.001  # ten in the shuffles
 ALL_GAMES = "all games"
-HUMAN_FRAMES = 108_000
 
 
 class Cell(Settings):
@@ -137,11 +136,7 @@ def _add_iqms(sides: Sequence[Side], columns: Sequence[dict[tuple[str, str], Cel
     if others := {game for side in sides for game in side} - {*games}:
         notes.append(f"The IQM leaves out {_some(sorted(others))}, for want of a human score or of a side's result.")
     runs = [side[game] for side in sides for game in games]
-    if any(len(of_game) == 1 for of_game in runs):
-        notes.append("Where a game has one run, the IQM's interval covers its episodes, and not the luck of training.")
-    envs = (of_game[0].report.env for of_game in runs if of_game[0].report)
-    if any(env and env.atari and env.max_steps * env.atari.frame_skip < HUMAN_FRAMES for env in envs):
-        notes.append(f"Games were capped sooner than the humans' {HUMAN_FRAMES:,} frames, so the IQM may read low.")
+    notes += caveats(map(len, runs), (of_game[0].report.env for of_game in runs if of_game[0].report))
 
 
 class _Test:

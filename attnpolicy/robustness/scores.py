@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -11,12 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnpolicy.errors import UnknownNameError
+from attnpolicy.spec import EnvSpec
 
 from .statistics import CONFIDENCE
 
 Numbers = NDArray[np.float64]
 
+HUMAN_FRAMES = 108_000
 RESAMPLES = 2000
+AT_ONCE = 50  # resamples of a run's episodes, of which there may be 100,000
 
 
 class Reference(NamedTuple):
@@ -53,6 +56,11 @@ def iqm(values: Numbers) -> Numbers:
 
 
 def human_iqm(games: Mapping[str, Sequence[Sequence[float]]]) -> tuple[float, tuple[float, float] | None]:
+    """`pooled_iqm` of the human-normalised returns."""
+    return pooled_iqm([human_normalised(game, run) for run in games[game]] for game in sorted(games))
+
+
+def pooled_iqm(games: Iterable[Sequence[Sequence[float] | Numbers]]) -> tuple[float, tuple[float, float] | None]:
     """Pool every game's runs, each given as its episodes' returns, and return their IQM with its 95% interval.
 
     The bootstrap resamples runs within each game, or episodes where a game has one run. There is no interval if a
@@ -60,15 +68,23 @@ def human_iqm(games: Mapping[str, Sequence[Sequence[float]]]) -> tuple[float, tu
     """
     rng = np.random.default_rng(0)
     pooled, resampled = [], []
-    for game in sorted(games):
-        runs = games[game]
-        pooled.append(human_normalised(game, [float(np.mean(run)) for run in runs]))
+    for runs in games:
+        pooled.append(np.array([np.mean(run) for run in runs]))
         if len(runs) > 1:
             resampled.append(rng.choice(pooled[-1], (RESAMPLES, len(runs))))
-        elif len(episodes := human_normalised(game, runs[0])) > 1:
-            resampled.append(np.array([[rng.choice(episodes, len(episodes)).mean()] for _ in range(RESAMPLES)]))
+        elif len(episodes := np.asarray(runs[0])) > 1:
+            means = [rng.choice(episodes, (AT_ONCE, len(episodes))).mean(axis=1) for _ in range(RESAMPLES // AT_ONCE)]
+            resampled.append(np.concatenate(means)[:, None])
     figure = float(iqm(np.concatenate(pooled)))
     if len(resampled) < len(pooled):
         return figure, None
     low, high = np.quantile(iqm(np.hstack(resampled)), [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
     return figure, (float(low), float(high))
+
+
+def caveats(runs: Iterable[int], envs: Iterable[EnvSpec | None]) -> Iterator[str]:
+    """What to know about an IQM over games that have so many runs each."""
+    if 1 in runs:
+        yield "Where a game has one run, the IQM's interval covers its episodes, and not the luck of training."
+    if any(env and env.atari and env.max_steps * env.atari.frame_skip < HUMAN_FRAMES for env in envs):
+        yield f"Games were capped sooner than the humans' {HUMAN_FRAMES:,} frames, so the IQM may read low."
