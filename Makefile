@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test protos
+.PHONY: demo test benchmarks protos
 
 demo: .venv/runtime-installed
 	$(BIN)/attnpolicy demo
@@ -12,6 +12,10 @@ test: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# make benchmarks ARGS="serving soak", or ARGS=--list
+benchmarks: .venv/dev-installed
+	@$(BIN)/python benchmarks/all.py $(ARGS)
 
 protos: .venv/dev-installed
 	$(BIN)/python -m grpc_tools.protoc -Iattnpolicy/_rpc=protos --python_out=. --pyi_out=. protos/policy.proto

@@ -125,7 +125,7 @@ def calibrate():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=("speed", "calibrate"))
+    parser.add_argument("job", choices=("speed", "calibrate"), nargs="?", default="speed")
     parser.add_argument(
         "names", nargs="*", default=[name for name, kind in CATALOGUE.items() if kind.alters == "frames"]
     )

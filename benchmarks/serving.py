@@ -11,6 +11,7 @@ import asyncio
 import itertools
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -208,6 +209,13 @@ def print_table(title, cells, rows, scenes):
 
 async def main(arguments):
     cv2.setNumThreads(1)
+    for peer in ("triton", "mlserver"):
+        if (python := getattr(arguments, peer)) and not shutil.which(python):
+            print(f"Skipped {peer}: there is no interpreter {python}.\n")
+            setattr(arguments, peer, None)
+    if arguments.tuned and not Path(arguments.tuned).exists():
+        export = ["attnpolicy", "export", arguments.policy, "--int8", "-o", arguments.tuned]
+        subprocess.run([sys.executable, "-m", *export], stdout=sys.stderr, check=True)
     policy, files = attnpolicy.load(arguments.policy), {"fp32": find(arguments.policy).resolve()}
     files |= {"int8": Path(arguments.tuned).resolve()} if arguments.tuned else {}
     atari = real_frames(policy)
@@ -256,7 +264,7 @@ async def main(arguments):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--policy", default="pong", help="an agent of ours, with grey frames and attention")
-    parser.add_argument("--tuned", help="its file from `attnpolicy export POLICY --int8`")
+    parser.add_argument("--tuned", help="its file from `attnpolicy export POLICY --int8`, made if it is missing")
     parser.add_argument("--triton", metavar="PYTHON", help="the interpreter of an environment with nvidia-pytriton")
     parser.add_argument("--mlserver", metavar="PYTHON", help="the interpreter of an environment with mlserver")
     parser.add_argument("--skip", nargs="*", default=[], help="peers to leave out")
