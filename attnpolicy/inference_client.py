@@ -11,14 +11,14 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from attnpolicy.client.replicas import OPTIONS, TYPES, is_loopback, tls_credentials
+from attnpolicy.client.replicas import TYPES, bearer, open_channel, split_url, tls_credentials
 from attnpolicy.client.session import DESCRIBE
 from attnpolicy.errors import InputError, ServerError
 from attnpolicy.frames import Floats, Pixels
 from attnpolicy.importing import feeding
 from attnpolicy.importing.feeding import FREE, Port
 from attnpolicy.importing.hints import Hints
-from attnpolicy.inference_messages import SERVICE, oip
+from attnpolicy.inference_messages import DATATYPES, SERVICE, oip
 from attnpolicy.local import LocalPolicy
 from attnpolicy.model import Carried, Outputs
 from attnpolicy.spec import PolicySpec
@@ -26,19 +26,10 @@ from attnpolicy.wire import TOKEN_VARIABLE, read_token, split_address
 
 TIMEOUT = 30.0  # seconds for each call
 BATCH = 8  # rows in one request, where the model takes batches
-DATATYPES = {  # the protocol's name: NumPy's, and the field for contents that are not raw
-    "BOOL": ("?", "bool_contents"),
-    "UINT8": ("u1", "uint_contents"),
-    "INT32": ("<i4", "int_contents"),
-    "INT64": ("<i8", "int64_contents"),
-    "FP16": ("<f2", "fp32_contents"),
-    "FP32": ("<f4", "fp32_contents"),
-    "FP64": ("<f8", "fp64_contents"),
-}
 NAMES = {np.dtype(dtype): name for name, (dtype, _) in DATATYPES.items()}
 
 
-class Query(Hints):
+class AddressHints(Hints):
     """The options after the `?` of a server's address."""
 
     SPELLING = "{dashed}={value} after a ? in the address"
@@ -53,16 +44,9 @@ class Server:
 
     def __init__(self, address: str, secure: bool, token_file: Path | None = None) -> None:
         split_address(address)
-        token = token_file and read_token(token_file.expanduser())
-        if token and not secure and not is_loopback(address):
-            raise InputError("The token would cross the network unencrypted. Use grpcs://.")
-        self.address, self._metadata = address, (("authorization", f"Bearer {token}"),) if token else ()
-        target = f"dns:///{address}"
-        self._channel = (
-            grpc.secure_channel(target, tls_credentials(None, None, None), OPTIONS)
-            if secure
-            else grpc.insecure_channel(target, OPTIONS)
-        )
+        token = read_token(token_file.expanduser()) if token_file else None
+        self.address, self._metadata = address, bearer(token, secure, [address])
+        self._channel = open_channel(grpc, address, tls_credentials(None, None, None) if secure else None)
 
     def call(self, method: str, requests: list[bytes]) -> list[bytes]:
         """Send the requests side by side, and wait for all the answers."""
@@ -74,7 +58,7 @@ class Server:
             code = error.code().name
             fix = {
                 "UNAVAILABLE": " Is it running, and is that its gRPC port? For TLS, write grpcs://.",
-                "UNAUTHENTICATED": f" To send a bearer token, pass {Query.spell('token_file', 'PATH')}.",
+                "UNAUTHENTICATED": f" To send a bearer token, pass {AddressHints.spell('token_file', 'PATH')}.",
             }.get(code, "")
             message = f"Server {self.address}, {code}: {(error.details() or '')[:500].rstrip('.')}.{fix}"
             raise TYPES.get(code, ServerError)(code, message) from None
@@ -99,7 +83,7 @@ def is_foreign(url: str) -> bool:
     if "?" in url:
         return True
     for part in url.split(","):
-        with closing(Server(_split(part.strip())[0], "grpcs://" in url)) as server:
+        with closing(Server(_split(part)[0], "grpcs://" in url)) as server:
             try:
                 server.call(DESCRIBE, [b""])
             except ServerError as error:
@@ -114,15 +98,15 @@ def is_foreign(url: str) -> bool:
 
 def _split(url: str) -> tuple[str, str, str]:
     """The address, the model and the options."""
-    place, _, query = url.removeprefix("grpcs://").removeprefix("grpc://").partition("?")
-    address, _, model = place.partition("/")
+    place, _, query = url.partition("?")
+    address, model = split_url(place)
     return address, unquote(model).strip("/"), query
 
 
 class ServedNetwork:
     """A `Model` whose network is on the server. Frames are prepared and stacked here."""
 
-    def __init__(self, server: Server, name: str, hints: Query) -> None:
+    def __init__(self, server: Server, name: str, hints: AddressHints) -> None:
         self._server, self._name, self._pinned = server, name, hints.version
         ports = self._ports(hints)
         image = feeding.image_port(ports, hints)
@@ -152,7 +136,7 @@ class ServedNetwork:
         self.version = hashlib.sha256(alone.tobytes()).hexdigest()[:16]  # a server's own may stay as the model changes
         self._try(stacks, alone, feeding.HALF_TOLERANCE if output.dtype == np.float16 else feeding.TOLERANCE)
 
-    def _ports(self, hints: Query) -> list[Port]:
+    def _ports(self, hints: AddressHints) -> list[Port]:
         [about] = self._server.ask("ModelMetadata", oip.ModelMetadataRequest(name=self._name, version=self._pinned))
         described = [(tensor.name, tensor.datatype, tuple(tensor.shape)) for tensor in about.inputs]
         if not described and not (hints.input and hints.datatype and hints.input_shape):
@@ -228,7 +212,7 @@ class InferencePolicy(LocalPolicy):
         options = {key.replace("-", "_"): value for key, value in parse_qsl(query, keep_blank_values=True)}
         if "env" in options:
             raise InputError("Name the environment with --env, and not in the address.")
-        hints = Query.read(options | {"env": env_id})
+        hints = AddressHints.read(options | {"env": env_id})
         self._server = Server(address, url.startswith("grpcs://"), hints.token_file)
         try:
             super().__init__(name, ServedNetwork(self._server, name, hints))

@@ -18,8 +18,8 @@ policy = attnpolicy.connect(sys.argv[1]) if sys.argv[1:] else attnpolicy.load("p
 
 with env, policy, policy.episode() as episode:
     frame, _ = env.reset(seed=0)
-    score, over = 0.0, False
+    score, reward, over = 0.0, 0.0, False
     while not over:
-        frame, reward, terminated, truncated, _ = env.step(episode.act(frame).action)
+        frame, reward, terminated, truncated, _ = env.step(episode.act(frame, reward=reward).action)
         score, over = score + reward, terminated or truncated
 print(f"Score: {score:+.0f}")

@@ -68,9 +68,9 @@ async def listening(
     reflection.enable_server_reflection(
         [*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server, inference_messages.POOL
     )
-    port, servers = _bind(server, config.address, guard.credentials, "--listen"), [server]
+    port = _bind(server, config.address, guard.credentials, "--listen")
     if config.health:
-        servers.append(probed := grpc.aio.server(options=[sharing]))
+        probed = grpc.aio.server(options=[sharing])
         health_pb2_grpc.add_HealthServicer_to_server(checks, probed)
         _bind(probed, config.health, None, "--health")
 
@@ -88,8 +88,9 @@ async def listening(
             for source in sources:
                 await source.refresh()
 
-    for each in servers:
-        await each.start()
+    await server.start()
+    if config.health:
+        await probed.start()
     chores = [asyncio.create_task(sweep()), asyncio.create_task(reload())]
     try:
         yield port

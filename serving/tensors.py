@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnpolicy.errors import InputError
+from attnpolicy.inference_messages import DATATYPES
 
-TYPES = {"UINT8": ("u1", "uint_contents"), "FP32": ("<f4", "fp32_contents"), "INT64": ("<i8", "int64_contents")}
 INPUTS = {"frame": ("UINT8", "BYTES"), "observation": ("UINT8",), "reward": ("FP32",)}
 
 
@@ -37,7 +37,7 @@ def _element(tensor: Any, raw: bytes | None) -> bytes:
 
 
 def _array(tensor: Any, raw: bytes | None) -> NDArray[Any]:
-    dtype, field = TYPES[tensor.datatype]
+    dtype, field = DATATYPES[tensor.datatype]
     shape = tensor.shape[:8]
     if raw is None:
         wide = np.array(getattr(tensor.contents, field), np.uint32 if dtype == "u1" else dtype)
@@ -54,7 +54,7 @@ def add_output(response: Any, name: str, datatype: str, rows: list[Any]) -> None
     if datatype == "BYTES":
         shape, raw = (len(rows),), b"".join(len(row).to_bytes(4, "little") + row for row in rows)
     else:
-        array = np.array(rows, TYPES[datatype][0])
+        array = np.array(rows, DATATYPES[datatype][0])
         shape, raw = array.shape, array.tobytes()
     response.outputs.add(name=name, datatype=datatype, shape=shape)
     response.raw_output_contents.append(raw)

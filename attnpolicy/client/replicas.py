@@ -75,15 +75,12 @@ class Replicas:
         secure = bool(ca or cert or key)
         for part in (address if isinstance(address, str) else ",".join(address)).split(","):
             secure |= part.strip().startswith("grpcs://")
-            place, _, named = part.strip().removeprefix("grpcs://").removeprefix("grpc://").partition("/")
+            place, named = split_url(part)
             split_address(place)
             self.addresses.append(place)
             self.model = self.model or named
         self._credentials = tls_credentials(ca, cert, key) if secure else None
-        token = read_token(_path(None, "ATTNPOLICY_TOKEN_FILE"), token)
-        if token and not secure and not all(map(is_loopback, self.addresses)):
-            raise InputError("The token would cross the network unencrypted. Use grpcs://, or unset the token.")
-        self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self.metadata = bearer(read_token(_path(None, "ATTNPOLICY_TOKEN_FILE"), token), secure, self.addresses)
         self.channels: dict[str, Any] = {}
 
     @property
@@ -93,12 +90,7 @@ class Replicas:
     def channel(self, api: Any) -> Any:
         """The channel to the replica in use. `api` is `grpc` or `grpc.aio`."""
         if self.address not in self.channels:
-            target = f"dns:///{self.address}"
-            self.channels[self.address] = (
-                api.secure_channel(target, self._credentials, OPTIONS)
-                if self._credentials
-                else api.insecure_channel(target, OPTIONS)
-            )
+            self.channels[self.address] = open_channel(api, self.address, self._credentials)
         return self.channels[self.address]
 
     def move_on(self) -> None:
@@ -161,6 +153,24 @@ class Attempts:
         return self._last if self._last and self._last.code == "UNAVAILABLE" else self._replicas.timed_out()
 
 
+def split_url(url: str) -> tuple[str, str]:
+    """The address and the model in `[grpc[s]://]HOST:PORT[/MODEL]`."""
+    address, _, model = url.strip().removeprefix("grpcs://").removeprefix("grpc://").partition("/")
+    return address, model
+
+
+def open_channel(api: Any, address: str, credentials: grpc.ChannelCredentials | None) -> Any:
+    target = f"dns:///{address}"
+    return api.secure_channel(target, credentials, OPTIONS) if credentials else api.insecure_channel(target, OPTIONS)
+
+
+def bearer(token: str | None, secure: bool, addresses: Sequence[str]) -> tuple[tuple[str, str], ...]:
+    """The metadata that carries a token, if it can go to these addresses safely."""
+    if token and not secure and not all(map(_is_loopback, addresses)):
+        raise InputError("The token would cross the network unencrypted. Use grpcs://, or unset the token.")
+    return (("authorization", f"Bearer {token}"),) if token else ()
+
+
 def _path(given: str | Path | None, variable: str) -> Path | None:
     name = given or os.environ.get(variable)
     return Path(name).expanduser() if name else None
@@ -174,7 +184,7 @@ def tls_credentials(ca: str | Path | None, cert: str | Path | None, key: str | P
     return grpc.ssl_channel_credentials(read_authority(ca) if ca else None, *identity)
 
 
-def is_loopback(address: str) -> bool:
+def _is_loopback(address: str) -> bool:
     host = split_address(address)[0].strip("[]")
     try:
         return ip_address(host).is_loopback
