@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,11 +19,17 @@ import numpy as np
 from ale_py import roms
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.envs.registration import load_env_creator
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, Space
 
 from attnpolicy.errors import InputError, UnknownNameError
 from attnpolicy.frames import Pixels
 from attnpolicy.spec import AtariSpec, EnvSpec, PolicySpec
+
+# Environments that come with an extra, by how their ids begin: the extra, its modules, and the usual options.
+EXTRAS: dict[str, tuple[str, tuple[str, ...], dict[str, Any]]] = {
+    "Vizdoom": ("doom", ("vizdoom",), {"frame_skip": 4, "screen_resolution": "RES_160X120"}),
+    "CarRacing-": ("racing", ("Box2D", "pygame"), {"continuous": False}),
+}
 
 
 class Arrival(NamedTuple):
@@ -189,49 +196,76 @@ class VariantWorld(World):
 class GymWorld(World):
     """Any Gymnasium environment with image observations and discrete actions."""
 
-    def __init__(self, spec: EnvSpec) -> None:
+    def __init__(self, spec: EnvSpec, **defaults: Any) -> None:
+        defaults.update(spec.options)
         try:
-            self._env = gymnasium.make(spec.id, **spec.options)  # type: ignore[arg-type]
+            self._env = gymnasium.make(spec.id, **defaults)
         except (gymnasium.error.Error, ImportError, TypeError, ValueError, AssertionError) as error:
             _require_keywords(spec)
             raise InputError(f"Gymnasium cannot make {spec.id}: {error}") from None
-        seen, actions = self._env.observation_space, self._env.action_space
-        if not (
-            isinstance(seen, Box) and seen.dtype == np.uint8 and seen.shape[2:] in ((), (1,), (3,)) and seen.shape[1:]
-        ):
-            self.close()
-            kind = f"{seen.dtype} arrays of shape {seen.shape}" if isinstance(seen, Box) else f"a {type(seen).__name__}"
-            raise InputError(
-                f"{spec.id} observes {kind}, not images. attnpolicy needs uint8 [height, width, 3] or "
-                "[height, width]: register the environment with a wrapper that gives those."
-            )
-        if not isinstance(actions, Discrete):
-            self.close()
-            raise InputError(
-                f"{spec.id} takes {type(actions).__name__} actions, and attnpolicy needs Discrete ones: "
-                "register the environment with a wrapper that offers a fixed set of actions."
-            )
+        actions = self._env.action_space
+        try:
+            self._key = _image_key(spec, self._env.observation_space)
+            if not isinstance(actions, Discrete):
+                raise InputError(
+                    f"{spec.id} takes {type(actions).__name__} actions, and attnpolicy needs Discrete ones: "
+                    "register the environment with a wrapper that offers a fixed set of actions."
+                )
+        except InputError:
+            self._env.close()
+            raise
         self._first = int(actions.start)
         meanings: list[str] = getattr(self._env.unwrapped, "get_action_meanings", list)()
         names = meanings if len(meanings) == actions.n else range(self._first, self._first + int(actions.n))
         super().__init__(spec, tuple(map(str, names)), self._env.metadata.get("render_fps") or 30)
 
+    def _image(self, seen: Any) -> Pixels:
+        """A copy with three channels: an environment may draw its next frame into the same array."""
+        image = np.atleast_3d(seen if self._key is None else seen[self._key])
+        return image.repeat(3, axis=2) if image.shape[2] == 1 else image.copy()
+
     def start(self, seed: int | None) -> None:
-        self._arrival = Arrival(_rgb(self._env.reset(seed=seed)[0]))
+        self._arrival = Arrival(self._image(self._env.reset(seed=seed)[0]))
 
     def send(self, action: int) -> None:
-        image, reward, terminated, truncated, _ = self._env.step(self._first + action)
+        seen, reward, terminated, truncated, _ = self._env.step(self._first + action)
         if not math.isfinite(reward):
             raise InputError(
                 f"{self.spec.id} gave the reward {reward}. Mend it so that every reward is a finite number."
             )
-        self._arrival = Arrival(_rgb(image), float(reward), bool(terminated), bool(truncated))
+        self._arrival = Arrival(self._image(seen), float(reward), bool(terminated), bool(truncated))
 
     def receive(self) -> Arrival:
         return self._arrival
 
     def close(self) -> None:
         self._env.close()
+
+
+def _is_image(seen: Space[Any]) -> bool:
+    return (
+        isinstance(seen, Box) and seen.dtype == np.uint8 and len(seen.shape) > 1 and seen.shape[2:] in ((), (1,), (3,))
+    )
+
+
+def _image_key(spec: EnvSpec, seen: Space[Any]) -> str | None:
+    """The entry of a dictionary observation that holds the frames, or None if observations are plain images."""
+    key, images = spec.image_key, [k for k, part in seen.items() if _is_image(part)] if isinstance(seen, Dict) else []
+    if key is not None and images and key not in images:
+        raise UnknownNameError(f"image of {spec.id}", key, images)
+    if key is None and len(images) > 1:
+        raise InputError(
+            f"{spec.id} observes several images: {', '.join(images)}. Name one: --env '{spec.id}[{images[0]}]'"
+        )
+    if not (images or _is_image(seen)):
+        kind = f"{seen.dtype} arrays of shape {seen.shape}" if isinstance(seen, Box) else f"a {type(seen).__name__}"
+        raise InputError(
+            f"{spec.id} observes {kind}, not images. attnpolicy needs uint8 [height, width, 3] or "
+            "[height, width]: register the environment with a wrapper that gives those."
+        )
+    if key is not None and not images:
+        raise InputError(f"{spec.id} observes one image, not a dictionary. Leave out the key {key!r}.")
+    return key or next(iter(images), None)
 
 
 def _require_keywords(spec: EnvSpec) -> None:
@@ -243,11 +277,6 @@ def _require_keywords(spec: EnvSpec) -> None:
         unknown = sorted(spec.options.keys() - known.keys() - inspect.signature(gymnasium.make).parameters.keys())
         if unknown and known and all(parameter.kind != parameter.VAR_KEYWORD for parameter in known.values()):
             raise UnknownNameError(f"{spec.id} keyword", unknown[0], known) from None
-
-
-def _rgb(image: Pixels) -> Pixels:
-    """A copy with three channels: an environment may draw its next frame into the same array."""
-    return np.broadcast_to(np.atleast_3d(image), (*image.shape[:2], 3)).copy()
 
 
 def _atari_keywords(env_id: str) -> dict[str, Any] | None:
@@ -263,12 +292,15 @@ def _game(env_id: str) -> str:
 
 
 def describe(env_id: str) -> EnvSpec:
-    """Return the settings that an id, typed by the user, stands for."""
+    """Return the settings that an id, typed by the user, stands for. `Name-v0[key]` also names the image."""
+    if env_id.endswith("]") and "[" in env_id:
+        name, _, key = env_id[:-1].partition("[")
+        return describe(name).changed(image_key=key.strip("'\" "))
     if ":" in env_id:
         sys.path.append(str(Path.cwd()))  # `module:Name-v0` may name a module in the current folder
     keywords = _atari_keywords(env_id)
     if keywords is None:
-        return EnvSpec(id=env_id)
+        return EnvSpec(id=env_id, options=next((e[2] for start, e in EXTRAS.items() if env_id.startswith(start)), {}))
     if keywords["frameskip"] not in (1, 4):
         raise InputError(f"{env_id} skips a random number of frames. Use the game's ALE/...-v5 or NoFrameskip id.")
     return EnvSpec(id=env_id, atari=AtariSpec(sticky_actions=keywords["repeat_action_probability"]))
@@ -279,7 +311,9 @@ def choose(policy: PolicySpec, env_id: str | None = None, max_steps: int | None 
     spec = policy.env
     if env_id is not None:
         named = describe(env_id)
-        if spec is None or spec.id != env_id:
+        if spec is not None and spec.id == named.id:
+            spec = spec.changed(image_key=named.image_key or spec.image_key)
+        else:
             if spec and spec.atari and named.atari:  # the policy's pace carries over to other games
                 named = named.changed(atari=named.atari.changed(frame_skip=spec.atari.frame_skip))
             spec = named
@@ -299,6 +333,13 @@ def _make(spec: EnvSpec) -> World:
         return (VariantWorld if spec.options else AtariWorld)(spec, spec.atari, _game(spec.id))
     if _atari_keywords(spec.id) is not None:
         raise InputError(f"{spec.id} is an Atari game, so its settings need env.atari.")
+    for start, (extra, modules, _) in EXTRAS.items():
+        if spec.id.startswith(start) and not all(map(find_spec, modules)):
+            raise InputError(f"{spec.id} needs the `{extra}` extra: in a checkout, pip install '.[{extra}]'")
+    if spec.id.startswith("Vizdoom"):
+        from attnpolicy.doom import DoomWorld
+
+        return DoomWorld(spec)
     return GymWorld(spec)
 
 

@@ -95,6 +95,7 @@ class EnvSpec(Settings):
     max_steps: int = Field(default=27_000, ge=1)
     atari: AtariSpec | None = None
     options: dict[str, JsonValue] = {}  # keywords for `gymnasium.make`, or Atari's `mode` and `difficulty`
+    image_key: str | None = None  # where observations are dictionaries with several images
 
     @property
     def summary(self) -> str:

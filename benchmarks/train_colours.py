@@ -11,8 +11,8 @@ import torch
 from attnpolicy.envs import describe
 from attnpolicy.training import colours, runs, trainer
 from attnpolicy.training.devices import tune_process
+from attnpolicy.training.learner import load_weights
 from attnpolicy.training.networks import QNetwork
-from attnpolicy.training.qlearner import load_weights
 from attnpolicy.training.recipes import assign, make_plan
 
 SMALL = [

@@ -11,13 +11,13 @@ from attnpolicy.frames import prepare, push
 from attnpolicy.spec import FrameSpec
 from attnpolicy.training.losses import action_gap, q_target
 from attnpolicy.training.replay import Replay
-from attnpolicy.training.settings import Recipe, SprSettings
+from attnpolicy.training.settings import QRecipe, SprSettings
 
 SMALL = FrameSpec(height=16, width=16)
 
 
 def recipe(**changes):
-    return Recipe(**{"frames": SMALL, "worlds": 1, "replay": 64, "warm_up": 1, "clip_rewards": False} | changes)
+    return QRecipe(**{"frames": SMALL, "worlds": 1, "replay": 64, "warm_up": 1, "clip_rewards": False} | changes)
 
 
 def game(frames, levels, rewards=None, end="terminated", life_lost_at=None):

@@ -18,8 +18,9 @@ from attnpolicy.spec import FrameSpec, PolicySpec
 from attnpolicy.training import devices, runs
 from attnpolicy.training.devices import choose_device
 from attnpolicy.training.export import ExportError, export_network, export_run
+from attnpolicy.training.learner import load_weights
 from attnpolicy.training.networks import QNetwork
-from attnpolicy.training.qlearner import QLearner, load_weights
+from attnpolicy.training.qlearner import QLearner
 from attnpolicy.training.recipes import assign, make_plan
 from attnpolicy.training.settings import NetworkSettings
 from attnpolicy.training.trainer import Watcher, command, train

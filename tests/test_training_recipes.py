@@ -2,16 +2,14 @@
 
 import json
 from pathlib import Path
-from threading import Event
 
 import numpy as np
 import onnx
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from toys import noise
+from training_toys import CPU, Recording, Stop
 
 import attnpolicy
 from attnpolicy.envs import describe, open_worlds
@@ -24,7 +22,6 @@ from attnpolicy.training.export import export_network
 from attnpolicy.training.qlearner import QLearner
 from attnpolicy.training.recipes import RECIPES, Plan, assign, make_plan
 
-CPU = torch.device("cpu")
 SMALL = [
     *("frames.height=28", "frames.width=36", "network.channels=[8,8]", "network.hidden=32", "network.mask_width=4"),
     *("worlds=4", "updates=1", "batch=16", "replay=2000", "warm_up=64", "explore_steps=500", "evaluation_games=4"),
@@ -32,6 +29,7 @@ SMALL = [
 # Each has a kernel in ONNX Runtime's CUDA provider.
 ON_CUDA = {
     *("Abs", "Add", "AveragePool", "Cast", "Clip", "Conv", "ConvTranspose", "Div", "Exp", "Gemm", "Log", "MatMul"),
+    *("MaxPool", "Pow", "Reciprocal"),
     *("InstanceNormalization", "LayerNormalization", "Mul", "Neg", "ReduceMax", "ReduceMean", "Relu", "Reshape"),
     *("Resize", "Sigmoid", "Slice", "Softmax", "Split", "Sqrt", "Squeeze", "Sub", "Transpose", "Unsqueeze"),
 }
@@ -173,30 +171,6 @@ def test_a_periodic_target_is_copied_whole_and_only_then():
     assert all(map(torch.equal, learner.average.parameters(), learner.online.parameters()))
 
 
-class Recording(TorchDispatchMode):
-    """A stand-in for CUDA capture: it keeps each operation with its Python arguments and the tensors that it used."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags)
-        by_index = operation is torch.ops.aten.index.Tensor and all(i.dtype == torch.int64 for i in args[1])
-        assert not waits or by_index, f"{operation} would wait for the device"
-        result = operation(*args, **kwargs or {})
-        if operation.namespace != "profiler":
-            self.calls.append((operation, args, kwargs or {}, result))
-        return result
-
-    @torch.no_grad()
-    def replay(self):
-        fresh = {}
-        for operation, args, kwargs, result in self.calls:
-            args, kwargs = tree_map_only(torch.Tensor, lambda old: fresh.get(id(old), old), (args, kwargs))
-            fresh.update(zip(map(id, tree_leaves(result)), tree_leaves(operation(*args, **kwargs)), strict=True))
-
-
 @pytest.mark.parametrize("name", ["quick", "quick-doad", "fic", "doad", "vadqn"])
 def test_a_recorded_round_replays_like_the_code_through_resets_and_schedules(name):
     often = ["reset_every=40", "awaken_every=24", "steps=200", "renew_share=1", "augment.tone=1", "augment.noise=0.1"]
@@ -215,8 +189,16 @@ def test_a_recorded_round_replays_like_the_code_through_resets_and_schedules(nam
 
 
 # The others export the network of one of these, or differ from it in widths alone.
-EXPORTS = [[name] for name in RECIPES if name not in ("ddqn", "sprsr", "rainbow", "quick")]
-MIXES = [["rainbow", "network.front_end=mask", "frames.colour=rgb"], ["quick", "network.atoms=5", "network.noisy=1"]]
+EXPORTS = [
+    [name]
+    for name in RECIPES
+    if name not in ("ddqn", "sprsr", "rainbow", "quick", "fic-racing") and "unreal" not in name
+]
+MIXES = [
+    ["rainbow", "network.front_end=mask", "frames.colour=rgb"],
+    ["quick", "network.atoms=5", "network.noisy=1"],
+    ["quick", "network.front_end=foveation", "network.pooled=8"],
+]
 
 
 @pytest.mark.parametrize("recipe", EXPORTS + MIXES, ids=" ".join)
@@ -230,15 +212,6 @@ def test_a_recipe_exports_with_its_map_and_runs_wholly_on_cuda(recipe, tmp_path)
     assert decision.values.shape == (3,)
     if spec.attention:
         assert decision.saliency.shape == (36, 48) and decision.saliency.std() > 0
-
-
-class Stop(trainer.Watcher):
-    def __init__(self, step):
-        self.step, self.event = step, Event()
-
-    def advance(self, step, score):
-        if step >= self.step:
-            self.event.set()
 
 
 @pytest.mark.parametrize("name", ["fic", "doad", "vadqn"])

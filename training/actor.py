@@ -11,35 +11,43 @@ from attnpolicy.model import Carried, Outputs
 from attnpolicy.spec import PolicySpec
 
 from .devices import captured
-from .networks import QNetwork, noiseless
-from .settings import Recipe
+from .networks import Network, noiseless
 
 
 class TorchModel:
-    """Runs the network's current weights on batches of up to `batch` stacks. Only `exploring` adds chance."""
+    """Runs the network's current weights on batches of up to `batch` stacks.
+
+    Only the keywords in `exploring`, which go to the network, add chance.
+    """
 
     version = "training"
-    _outputs: tuple[Tensor, Tensor | None]
+    outputs: tuple[Tensor, ...]
 
-    def __init__(self, network: QNetwork, spec: PolicySpec, batch: int, exploring: Recipe | None = None) -> None:
+    def __init__(self, network: Network, spec: PolicySpec, batch: int, **exploring: float) -> None:
         device = next(network.parameters()).device
-        self.spec = spec
-        self._network, self._exploring = network, exploring
-        self._inputs = torch.zeros((batch, *spec.frames.observation_shape), dtype=torch.uint8, device=device)
-        self._run = captured(self._forward, device)
+        self.spec, self._network, self._exploring = spec, network, exploring
+        self.inputs = blank_inputs(spec, batch, device)  # these and `outputs` are the latest call's
+        self._run = captured(self._forward, device, network)
 
     def _forward(self) -> None:
         with torch.no_grad(), nullcontext() if self._exploring else noiseless(self._network):
-            self._outputs = self._network(self._inputs, self._exploring.raw_share if self._exploring else 0)
+            self.outputs = self._network(*self.inputs, **self._exploring)
 
     def run(self, observations: Pixels, attention: bool = False, carried: Carried | None = None) -> Outputs:
         count = len(observations)
-        self._inputs[:count] = torch.from_numpy(observations)
+        for tensor, given in zip(self.inputs, (observations, *(carried or ())), strict=True):
+            tensor[:count] = torch.from_numpy(given)
         self._run()
-        values, maps = self._outputs
-        return Outputs(
-            values[:count].cpu().numpy(), maps[:count].cpu().numpy() if attention and maps is not None else None
-        )
+        values, maps, state = (*self.outputs, None)[:3]
+        wanted = values, maps if attention else None, state
+        return Outputs._make(None if output is None else output[:count].cpu().numpy() for output in wanted)
+
+
+def blank_inputs(spec: PolicySpec, batch: int, device: torch.device | None = None) -> tuple[Tensor, ...]:
+    """Zeros for the stacks and, if the policy is recurrent, its state and reward."""
+    stacks = torch.zeros((batch, *spec.frames.observation_shape), dtype=torch.uint8, device=device)
+    carried = torch.zeros((batch, spec.state_size), device=device), torch.zeros(batch, device=device)
+    return (stacks, *carried) if spec.state_size else (stacks,)
 
 
 class Explorer:

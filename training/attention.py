@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .settings import PATCH, NetworkSettings
+from .settings import PATCH, SightSettings
 
 Layer = nn.Conv2d | nn.ConvTranspose2d | nn.Linear
 Shape = tuple[int, int, int]
@@ -29,7 +29,7 @@ class FrontEnd(nn.Module):
 class CoarseMask(FrontEnd):
     """A learned weight for each patch. It never falls below `floor`, so nothing is hidden for good."""
 
-    def __init__(self, view: Shape, settings: NetworkSettings) -> None:
+    def __init__(self, view: Shape, settings: SightSettings) -> None:
         super().__init__()
         self.floor, self.cell = settings.mask_floor, PATCH if settings.backbone == "nature" else 1
         self.detect = nn.Conv2d(view[0], settings.mask_width, self.cell, stride=self.cell)
@@ -83,7 +83,7 @@ class _Stack(FrontEnd):
 class FicMask(_Stack):
     """FIC's encoder and decoder. Without the shift, and squashed by a ReLU, it is the paper's naive mask."""
 
-    def __init__(self, view: Shape, settings: NetworkSettings) -> None:
+    def __init__(self, view: Shape, settings: SightSettings) -> None:
         channels, rows, columns = view
         width, pixels = settings.mask_width, settings.backbone == "nature"
         odd = (0, 0) if pixels else (rows % 2, columns % 2)
@@ -103,7 +103,7 @@ class FicMask(_Stack):
 class DoadMask(_Stack):
     """DOAD's four convolutions at full size. A ReLU comes before the sigmoid, so no weight falls below a half."""
 
-    def __init__(self, view: Shape, settings: NetworkSettings) -> None:
+    def __init__(self, view: Shape, settings: SightSettings) -> None:
         channels, width, pixels = view[0], settings.mask_width, settings.backbone == "nature"
         super().__init__(
             nn.Conv2d(channels, width, 3, padding=1) if pixels else nn.Conv2d(channels, width, 1),
@@ -152,9 +152,9 @@ class _Axis(nn.Module):
 class SpectralResidual(nn.Module):
     """What is unusual in a picture, scaled so that its peak is 1. ONNX Runtime has no Fourier transform on CUDA."""
 
-    def __init__(self, rows: int, columns: int) -> None:
+    def __init__(self, rows: int, columns: int, white: float = 1) -> None:
         super().__init__()
-        self.down, self.across = _Axis(rows), _Axis(columns)
+        self.down, self.across, self.floor = _Axis(rows), _Axis(columns), white * AMPLITUDE_FLOOR
 
     def _columns(self, real: Tensor, imaginary: Tensor) -> tuple[Tensor, Tensor]:
         cos, sin = self.down.cos, self.down.sin
@@ -163,12 +163,17 @@ class SpectralResidual(nn.Module):
     def forward(self, pictures: Tensor) -> Tensor:  # [..., h, w]
         cos, sin = self.across.cos, self.across.sin
         real, imaginary = self._columns(pictures @ cos, pictures @ sin)
-        amplitude = (real * real + imaginary * imaginary + AMPLITUDE_FLOOR**2).sqrt()
+        amplitude = (real * real + imaginary * imaginary + self.floor**2).sqrt()
         level = (1 + amplitude).log()
         gain = (level - self.down.pool @ level @ self.across.pool).exp() / amplitude
         real, imaginary = self._columns(real * gain, -imaginary * gain)  # the conjugate transforms back
         back = (real @ cos - imaginary @ sin).abs()  # a real picture comes back real
         return back / (back.amax(dim=(-2, -1), keepdim=True) + 1e-6)
+
+
+def stretch(before: int, after: int) -> Tensor:  # [before, after]
+    """Bilinear resizing along one axis, as a matrix."""
+    return F.interpolate(torch.eye(before)[None], after, mode="linear")[0]
 
 
 class SelfAttention(nn.Module):
@@ -183,8 +188,7 @@ class SelfAttention(nn.Module):
         self.cell = (max(1, view[1] // TOKENS_A_SIDE), max(1, view[2] // TOKENS_A_SIDE))
         self.project = nn.Conv2d(view[0], sum(self.widths), 1)
         for name, side, cell in zip(("down", "across"), view[1:], self.cell, strict=True):
-            stretch = F.interpolate(torch.eye(-(-side // cell))[None], side, mode="linear")[0]
-            self.register_buffer(name, stretch, persistent=False)
+            self.register_buffer(name, stretch(-(-side // cell), side), persistent=False)
 
     def forward(self, view: Tensor) -> Tensor:
         rows, columns = len(self.down), len(self.across)
@@ -198,7 +202,7 @@ class SelfAttention(nn.Module):
 class VadqnMask(FrontEnd):
     """VADQN's weighted sum of a prior (the spectral residual of the blurred view) and self-attention."""
 
-    def __init__(self, view: Shape, settings: NetworkSettings) -> None:
+    def __init__(self, view: Shape, settings: SightSettings) -> None:
         super().__init__()
         self.share, self.pixels = settings.prior_share, settings.backbone == "nature"
         blur = GaussianFilter() if settings.gaussian else nn.Identity()
@@ -216,6 +220,3 @@ class VadqnMask(FrontEnd):
         if self.learned is not None:
             parts.append((1 - self.share) * self.learned(view))
         return sum(parts[1:], parts[0])
-
-
-FRONT_ENDS = {"mask": CoarseMask, "fic": FicMask, "doad": DoadMask, "vadqn": VadqnMask}

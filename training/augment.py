@@ -31,11 +31,11 @@ def augment(stacks: Tensor, settings: AugmentSettings) -> Tensor:  # [B, planes,
 def jitter(stacks: Tensor, settings: AugmentSettings) -> Tensor:  # uint8 [B, planes, h, w] -> same shape
     """DrQ's augmentation: move each stack by a few pixels, repeating its edges, and scale its intensity."""
     count, device = len(stacks), stacks.device
-    for axis in (2, 3) if settings.shift else ():
-        size = stacks.shape[axis]
-        moves = torch.randint(-settings.shift, settings.shift + 1, (count, 1), device=device)
-        sources = (torch.arange(size, device=device) + moves).clamp_(0, size - 1)
-        stacks = stacks.gather(axis, sources[:, None].unsqueeze(5 - axis).expand_as(stacks))
+    if edge := settings.shift:
+        down, across = torch.randint(2 * edge + 1, (2, count), device=device)
+        padded = F.pad(stacks, (edge,) * 4, mode="replicate")
+        windows = padded.unfold(2, stacks.shape[2], 1).unfold(3, stacks.shape[3], 1)
+        stacks = windows[torch.arange(count, device=device), :, down, across]
     if settings.intensity:
         return stacks * (1 + settings.intensity * torch.randn((count, 1, 1, 1), device=device).clamp_(-2, 2))
     return stacks

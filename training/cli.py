@@ -1,12 +1,8 @@
 """The `train`, `recipes` and `export` commands. PyTorch is imported only when it is needed."""
 
 import os
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from threading import Event
 from typing import Annotated
 
 import typer
@@ -14,6 +10,13 @@ import typer
 from attnpolicy.errors import InputError
 
 EXTRA = ("torch", "onnxscript", "safetensors", "tensorboard", "filelock")
+
+RunSeed = Annotated[int | None, typer.Option(help="The run's seed.", show_default="0")]
+Steps = Annotated[int | None, typer.Option(help="Agent steps in all.", show_default="the recipe's")]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one setting; repeatable.")
+]
+Device = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
 
 
 def _require_extra() -> None:
@@ -23,47 +26,42 @@ def _require_extra() -> None:
         )
 
 
-@contextmanager
-def _stop_on_signals() -> Iterator[Event]:
-    """Turn Ctrl-C and SIGTERM into an event, so that the run can save between two updates."""
-    stop = Event()
-    before = {number: signal.signal(number, lambda *_: stop.set()) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield stop
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+def prepare() -> None:
+    """Get this process ready to train."""
+    _require_extra()
+    # PyTorch's threads spin while they wait. Left long, that makes training 50 times slower on a busy machine.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    from .devices import tune_process
+
+    tune_process()
 
 
 def train(
     recipe: Annotated[str, typer.Argument(help="Such as quick; `attnpolicy recipes` lists them.")],
     env: Annotated[str, typer.Option(help="A Gymnasium id, such as ALE/Pong-v5 or my_module:MyEnv-v0.")],
     out: Annotated[Path, typer.Option(help="The run folder: new or empty, unless resuming.")],
-    seed: Annotated[int | None, typer.Option(help="The run's seed.", show_default="0")] = None,
-    steps: Annotated[int | None, typer.Option(help="Agent steps in all.", show_default="the recipe's")] = None,
-    assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one setting; repeatable.")
-    ] = None,
+    seed: RunSeed = None,
+    steps: Steps = None,
+    assignments: Assignments = None,
     start_from: Annotated[Path | None, typer.Option(help="Begin with the weights of this run folder.")] = None,
     atari_100k: Annotated[bool, typer.Option("--atari-100k", help="Follow the Atari 100K protocol.")] = False,
-    device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
+    device: Device = "auto",
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out, with its settings.")] = False,
 ) -> None:
     """Train an agent, and write OUT/policy.onnx."""
-    _require_extra()
-    # PyTorch's threads spin while they wait. Left long, that makes training 50 times slower on a busy machine.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    prepare()
     from attnpolicy.envs import describe
     from attnpolicy.terminal import say
 
     from . import runs, trainer
-    from .devices import choose_device, device_name, tune_process
+    from .devices import choose_device
     from .progress import TrainingBar
     from .recipes import ATARI_100K, assign, make_plan
 
     plan = make_plan(recipe, describe(env))
-    if resume and (out / runs.PLAN).exists() and ((stored := runs.read_plan(out)).name, stored.env.id) == (recipe, env):
-        plan = stored
+    if resume and (out / runs.PLAN).exists():
+        stored = runs.read_plan(out)
+        plan = stored if (stored.name, stored.env.id) == (recipe, plan.env.id) else plan
     if atari_100k:
         if plan.env.atari is None:
             raise InputError(f"--atari-100k is for Atari games, and {env} is not one. Use --steps 100000.")
@@ -71,12 +69,8 @@ def train(
     plan = assign(plan, [*(assignments or []), *([] if steps is None else [f"steps={steps}"])])
     plan = plan if seed is None else plan.changed(seed=seed)
     plan = plan if start_from is None else plan.changed(start_from=str(start_from))
-    chosen = choose_device(device)
-    tune_process()
-    say(f"Training {recipe} on {plan.env.summary} for {plan.recipe.steps:,} steps, on the {device_name(chosen)}")
-    with _stop_on_signals() as stop, TrainingBar(plan.recipe.steps) as bar:
-        finished = trainer.train(plan, out, chosen, resume=resume, watcher=bar, stop=stop)
-    if not finished:
+    bar = TrainingBar()
+    if not trainer.train(plan, out, choose_device(device), resume=resume, watcher=bar, stop=bar.stop):
         say(f"Stopped, with a checkpoint saved. To go on:\n  {trainer.command(plan, out)} --resume")
         raise typer.Exit(130)
     say(f"Wrote {out / runs.POLICY}")
@@ -93,7 +87,7 @@ def recipes(name: Annotated[str | None, typer.Argument(help="Show all of this re
             say(assignment(key, value))
         return
     for known, recipe in RECIPES.items():
-        say(f"{known:<12}{recipe.steps:>11,} steps  {DESCRIPTIONS[known]}")
+        say(f"{known:<17}{recipe.steps:>11,} steps  {DESCRIPTIONS[known]}")
 
 
 def export(

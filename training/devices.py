@@ -55,9 +55,9 @@ def tune_process() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
-def captured(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
+def captured(work: Callable[[], None], device: torch.device, network: torch.nn.Module) -> Callable[[], None]:
     """On a GPU, replay `work` as a CUDA graph. It must read and write the same tensors on every call."""
-    if device.type != "cuda":
+    if device.type != "cuda" or any(getattr(part, "on_host", False) for part in network.modules()):
         return work
     graph, side, calls = torch.cuda.CUDAGraph(), torch.cuda.Stream(), 0
 

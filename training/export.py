@@ -11,13 +11,16 @@ from torch import Tensor, nn
 
 from attnpolicy.errors import AttnPolicyError, InputError
 from attnpolicy.files import replacing
-from attnpolicy.model import OnnxModel
+from attnpolicy.model import Carried, OnnxModel
 from attnpolicy.spec import METADATA_KEY, PolicySpec
 
+from .actor import blank_inputs
+from .borrowed import OPSET, BorrowedSaliency, model_opset
 from .folding import exportable
-from .networks import QNetwork
-from .qlearner import load_weights
-from .runs import CHECKPOINT, PLAN, read_checkpoint, read_plan
+from .learner import load_weights
+from .learners import make_network
+from .networks import Network
+from .runs import CHECKPOINT, PLAN, SALIENCY, kept_recipe, read_checkpoint, read_plan
 
 TOLERANCE = 1e-4  # times the largest output, where that is above 1
 
@@ -28,16 +31,16 @@ class ExportError(AttnPolicyError):
 
 def export_run(folder: Path, path: Path) -> float:
     """Write a run's latest checkpoint as a policy file, and return its largest difference from PyTorch."""
-    if path.resolve() in ((folder / PLAN).resolve(), (folder / CHECKPOINT).resolve()):
+    if path.resolve() in [(folder / name).resolve() for name in (PLAN, CHECKPOINT, SALIENCY)]:
         raise InputError(f"{path} is part of the run. Name another file, such as policy.onnx.")
-    recipe = read_plan(folder).recipe
+    recipe = kept_recipe(folder, read_plan(folder))
     progress, tensors = read_checkpoint(folder)
-    network = QNetwork(recipe.frames, recipe.network, len(progress.spec.actions))
+    network = make_network(recipe, len(progress.spec.actions))
     load_weights(network, recipe.played, tensors)
     return export_network(network, progress.spec, tensors["samples"], path)
 
 
-def export_network(network: QNetwork, spec: PolicySpec, samples: Tensor, path: Path) -> float:
+def export_network(network: Network, spec: PolicySpec, samples: Tensor, path: Path) -> float:
     """Write a policy file, unless it disagrees with `network` on `samples`, which are real stacks."""
     with replacing(path) as scratch:
         scratch.write_bytes(_convert(exportable(network).eval(), spec).SerializeToString())
@@ -46,18 +49,24 @@ def export_network(network: QNetwork, spec: PolicySpec, samples: Tensor, path: P
 
 def _convert(module: nn.Module, spec: PolicySpec) -> onnx.ModelProto:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    borrowed = next((part for part in module.modules() if isinstance(part, BorrowedSaliency)), None)
+    inputs, batch = blank_inputs(spec, 3), torch.export.ShapesCollection()  # a batch of 1 would be frozen in
+    for tensor in inputs:
+        batch[tensor] = {0: torch.export.Dim("batch")}
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             module,
-            (torch.zeros((3, *spec.frames.observation_shape), dtype=torch.uint8),),  # a batch of 1 would be frozen in
-            input_names=["observation"],
-            output_names=["values", "attention"] if spec.attention else ["values"],
-            dynamic_shapes=({0: torch.export.Dim("batch")},),
-            opset_version=18,
+            inputs,
+            input_names=["observation", *Carried._fields][: len(inputs)],
+            output_names=["values", *["attention"] * spec.attention, *["next_state"] * bool(spec.state_size)],
+            dynamic_shapes=batch.dynamic_shapes(module, inputs),
+            opset_version=model_opset(borrowed.model) if borrowed else OPSET,
             verbose=False,
         )
     assert program is not None
     model: onnx.ModelProto = program.model_proto
+    if borrowed:
+        borrowed.splice(model)
     graph = model.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         part.ClearField("metadata_props")  # the exporter records source paths here
@@ -66,13 +75,19 @@ def _convert(module: nn.Module, spec: PolicySpec) -> onnx.ModelProto:
 
 
 def _compare(module: nn.Module, model: OnnxModel, samples: Tensor) -> float:
-    worst = 0.0
-    for batch in (samples[:1], samples[:3], samples[:8], samples):
+    """A recurrent network is also given varied rewards, and the state that its first look at the samples leaves."""
+    worst, inputs = 0.0, [samples, *blank_inputs(model.spec, len(samples))[1:]]
+    if model.spec.state_size:
+        inputs[1:] = module(*inputs)[2].detach(), torch.linspace(-2, 2, len(samples))
+    for count in (1, 3, 8, len(samples)):
+        batch, *carried = (tensor[:count].numpy() for tensor in inputs)
         with torch.no_grad():
-            expected = [output.numpy() for output in module(batch) if output is not None]
-        for name, want, got in zip(
-            ("values", "maps"), expected, model.run(batch.numpy(), model.spec.attention), strict=False
-        ):
+            expected = module(*(tensor[:count] for tensor in inputs))
+        outputs = model.run(batch, model.spec.attention, Carried(*carried) if carried else None)
+        for name, tensor, got in zip(("values", "maps", "states"), expected, outputs, strict=False):
+            if tensor is None:
+                continue
+            want = tensor.numpy()
             difference = float(np.abs(want - got).max())
             if not difference <= TOLERANCE * max(1, np.abs(want).max()):
                 raise ExportError(

@@ -5,14 +5,19 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .attention import CoarseMask
-from .networks import MotionPatches, QNetwork
+from .networks import MotionPatches, Network, QNetwork
 from .settings import PATCH
+from .student import Student
 
 
-def exportable(network: QNetwork) -> nn.Module:
-    """The fastest form of a network that gives its values, and then its map if it has one."""
-    plain_head = network.head.dueling and network.head.atoms == 1
-    if isinstance(network.view, MotionPatches) and isinstance(network.front_end, CoarseMask | None) and plain_head:
+def exportable(network: Network) -> nn.Module:
+    """The fastest form of a network that gives its values, and then its map and next state if it has them."""
+    if (
+        isinstance(network, QNetwork)
+        and (network.head.dueling, network.head.atoms) == (True, 1)
+        and isinstance(network.view, MotionPatches)
+        and isinstance(network.front_end, CoarseMask | None)
+    ):
         return Folded(network, network.view, network.front_end)
     return Plain(network)
 
@@ -20,12 +25,12 @@ def exportable(network: QNetwork) -> nn.Module:
 class Plain(nn.Module):
     """The network as it is."""
 
-    def __init__(self, network: QNetwork) -> None:
+    def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
 
-    def forward(self, observation: Tensor) -> tuple[Tensor, ...]:
-        return tuple(output for output in self.network(observation) if output is not None)
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(output for output in self.network(*inputs) if output is not None)
 
 
 class Folded(nn.Module):
@@ -34,7 +39,8 @@ class Folded(nn.Module):
     def __init__(self, network: QNetwork, view: MotionPatches, mask: CoarseMask | None) -> None:
         super().__init__()
         frames, encoder = network.frames, network.encoder
-        self.frames, self.convolutions, self.floor = frames, encoder.convolutions, mask.floor if mask else None
+        self.frames, self.encoder, self.floor = frames, encoder, mask.floor if mask else None
+        self.steadier = network.steadier if isinstance(network, Student) else None
         readers = [encoder.embed, *([mask.detect] if mask else [])]
         self.widths = [reader.out_channels for reader in readers]
         with torch.no_grad():
@@ -48,11 +54,13 @@ class Folded(nn.Module):
             weight, self.dense_bias, *_ = encoder.dense[0].parameters()
             channels = encoder.shape[0]
             self.dense = nn.Parameter(weight.reshape(len(weight), -1, channels).mT.flatten(1))  # channels first
-            self.after_dense = encoder.dense[1:]
             out = network.head.out
             self.head, self.head_bias = (nn.Parameter(p[:1] + p[1:] - p[1:].mean(0)) for p in (out.weight, out.bias))
 
-    def forward(self, observation: Tensor) -> tuple[Tensor, ...]:  # -> values, and the map if there is one
+    def forward(self, observation: Tensor) -> tuple[Tensor | None, ...]:  # -> values, and the map if there is one
+        return self.steadier.around(self._decide, observation) if self.steadier else self._decide(observation)
+
+    def _decide(self, observation: Tensor) -> tuple[Tensor, ...]:
         planes, height, width = self.frames.observation_shape
         by_frame = observation.float().reshape(-1, self.frames.stack, self.frames.channels * height, width)
         standard = F.instance_norm(by_frame, eps=1.0).reshape(-1, planes, height, width)
@@ -62,6 +70,8 @@ class Folded(nn.Module):
             weighed = F.conv2d(detected.relu(), self.weigh, padding=1, groups=self.widths[1])
             attention = self.floor + (1 - self.floor) * F.conv2d(weighed, self.add_up, self.weigh_bias).sigmoid()
             embedded, maps = embedded * attention, [attention.squeeze(1)]
-        grid = self.convolutions(embedded + self.bias)
-        features = self.after_dense(F.linear(grid.reshape(-1, self.dense.shape[1]), self.dense, self.dense_bias))
+        grid = self.encoder.convolutions(embedded + self.bias)
+        features = self.encoder.finish(
+            F.linear(grid.reshape(-1, self.dense.shape[1]), self.dense, self.dense_bias), grid
+        )
         return F.linear(features, self.head, self.head_bias), *maps

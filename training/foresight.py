@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .networks import Encoder, QNetwork
-from .settings import Recipe
+from .settings import QRecipe
 
 
 def unit_range(grid: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ def unit_range(grid: Tensor) -> Tensor:
 class Foresight(nn.Module):
     """The transition model, projection and predictor. They serve training alone, and are not exported."""
 
-    def __init__(self, encoder: Encoder, recipe: Recipe, actions: int) -> None:
+    def __init__(self, encoder: Encoder, recipe: QRecipe, actions: int) -> None:
         super().__init__()
         self.actions, self.mask_stages = actions, recipe.spr.mask_stages
         channels, width = encoder.shape[0], recipe.spr.projection or recipe.network.hidden

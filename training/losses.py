@@ -55,3 +55,34 @@ def spr_loss(predicted: Tensor, target: Tensor, valid: Tensor) -> Tensor:  # [B,
 def action_gap(values: Tensor, action: Tensor) -> Tensor:  # [B, A], [B] -> [B]
     """Return how far each action's value lies below the best. Advantage learning takes a share of it off the target."""
     return values.amax(dim=1) - values.gather(1, action[:, None]).squeeze(1)
+
+
+def lambda_returns(
+    rewards: Tensor,  # [T, ...], earned on arriving at steps 1 to T
+    values: Tensor,  # [T, ...], of those steps
+    ends: Tensor,  # [T, ...] bool, where no later step belongs to the same episode
+    terminals: Tensor,  # [T, ...] bool, where nothing more can be earned
+    discount: float,
+    decay: float,
+) -> Tensor:  # [T, ...], for steps 0 to T - 1
+    """Return each step's mix of n-step returns. With a decay of 1 they run to the end of the rollout."""
+    carried = discount * decay * ~(ends | terminals)
+    returns = rewards + (discount * ~terminals - carried) * values
+    later = values[-1]
+    for at in reversed(range(len(rewards))):
+        later = returns[at].addcmul_(carried[at], later)
+    return returns
+
+
+def policy_loss(logits: Tensor, action: Tensor, advantage: Tensor) -> tuple[Tensor, Tensor]:  # [..., A], [...], [...]
+    """Return the policy gradient's loss, and the entropy."""
+    log_odds = logits.log_softmax(dim=-1)
+    return -advantage * log_odds.gather(-1, action[..., None]).squeeze(-1), -(log_odds.exp() * log_odds).sum(dim=-1)
+
+
+def pixel_change(frames: Tensor, cells: tuple[int, ...]) -> Tensor:  # uint8 [T + 1, B, C, H, W] -> [T, B, *cells]
+    """Return the mean absolute change, from 0 to 1, in each 4 by 4 cell of the frames' centre."""
+    top, left = ((side - 4 * count) // 2 for side, count in zip(frames.shape[-2:], cells, strict=True))
+    change = torch.maximum(frames[1:], frames[:-1]).sub_(torch.minimum(frames[1:], frames[:-1]))
+    centre = change[..., top : top + 4 * cells[0], left : left + 4 * cells[1]]
+    return F.avg_pool2d(centre.sum(dim=2, dtype=torch.int16).float(), 4) / (255 * frames.shape[2])

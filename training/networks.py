@@ -1,7 +1,8 @@
-"""The Q-network: take a view of the frames, attend, encode, and value each action."""
+"""What all networks share (take a view of the frames, attend, encode), and the Q-network."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -10,10 +11,9 @@ from torch.nn import functional as F
 
 from attnpolicy.spec import FrameSpec
 
-from .attention import FRONT_ENDS, FrontEnd, Shape
-from .settings import PATCH, NetworkSettings
-
-STILL_GAIN = 0.3  # the newest frame's weight, beside the differences' `motion_gain`
+from .attention import CoarseMask, DoadMask, FicMask, FrontEnd, Shape, VadqnMask
+from .foveation import Foveation
+from .settings import PATCH, NetworkSettings, SightSettings
 
 
 class MotionPatches(nn.Module):
@@ -25,12 +25,12 @@ class MotionPatches(nn.Module):
 
     mix: Tensor
 
-    def __init__(self, frames: FrameSpec, motion_gain: float) -> None:
+    def __init__(self, frames: FrameSpec, settings: SightSettings) -> None:
         super().__init__()
         planes, height, width = frames.observation_shape
         self.frames, self.shape = frames, (planes * PATCH**2, height // PATCH, width // PATCH)
-        mix = motion_gain * (torch.eye(frames.stack).roll(1, dims=1) - torch.eye(frames.stack))
-        mix[-1, -1] = STILL_GAIN if frames.stack > 1 else 1
+        mix = settings.motion_gain * (torch.eye(frames.stack).roll(1, dims=1) - torch.eye(frames.stack))
+        mix[-1, -1] = settings.still_gain if frames.stack > 1 else 1
         mix[-1, :-1] = 0
         self.register_buffer("mix", mix, persistent=False)
 
@@ -58,7 +58,9 @@ class Scaled(nn.Module):
     def forward(self, observations: Tensor) -> Tensor:
         if torch.compiler.is_exporting():
             return observations.float() / 255
-        return observations.contiguous(memory_format=torch.channels_last).to(torch.float32, copy=True).mul_(1 / 255)
+        if self.shape[0] > 3:  # oneDNN reads up to three planes as they lie, and more than that faster interleaved
+            observations = observations.contiguous(memory_format=torch.channels_last)
+        return observations.to(torch.float32, copy=True).mul_(1 / 255)
 
 
 class NoisyLinear(nn.Linear):
@@ -89,14 +91,32 @@ def noiseless(network: nn.Module) -> Iterator[None]:
         network.train(before)
 
 
-def _linear(inputs: int, outputs: int, settings: NetworkSettings) -> nn.Linear:
-    return NoisyLinear(inputs, outputs, settings.noisy) if settings.noisy else nn.Linear(inputs, outputs)
+def _linear(inputs: int, outputs: int, noisy: float) -> nn.Linear:
+    return NoisyLinear(inputs, outputs, noisy) if noisy else nn.Linear(inputs, outputs)
+
+
+class Anywhere(nn.Module):
+    """One more convolution, and each channel's maximum over the frame.
+
+    What it learns about two things' places beside each other holds everywhere. A dense layer learns each place anew.
+    """
+
+    def __init__(self, grid: torch.Size, channels: int, hidden: int) -> None:
+        super().__init__()
+        self.find = nn.Conv2d(grid[0], channels, (min(3, grid[1]), min(3, grid[2])))
+        self.places = (max(1, grid[1] - 2), max(1, grid[2] - 2))
+        self.join = nn.Linear(channels, hidden, bias=False)
+        self.join.weight.data.mul_(2)
+
+    def forward(self, grid: Tensor) -> Tensor:
+        sums: Tensor = self.join(F.max_pool2d(self.find(grid), self.places).flatten(1).relu())
+        return sums
 
 
 class Encoder(nn.Module):
     """Convolutions and a dense layer. On pixels, with 32, 64 and 64 channels, it is the Nature CNN."""
 
-    def __init__(self, view: Shape, settings: NetworkSettings) -> None:
+    def __init__(self, view: Shape, settings: SightSettings, noisy: float) -> None:
         super().__init__()
         embedded, *widths = settings.channels
         self.pixels = settings.backbone == "nature"
@@ -108,7 +128,8 @@ class Encoder(nn.Module):
             self.convolutions.extend([nn.Conv2d(before, after, 3), nn.ReLU(True)])
         self.shape = self.grid(torch.zeros(1, *view), None).shape[1:]
         norm = nn.Identity() if self.pixels else nn.LayerNorm(settings.hidden)
-        self.dense = nn.Sequential(_linear(self.shape.numel(), settings.hidden, settings), norm, nn.ReLU(True))
+        self.dense = nn.Sequential(_linear(self.shape.numel(), settings.hidden, noisy), norm, nn.ReLU(True))
+        self.anywhere = Anywhere(self.shape, settings.pooled, settings.hidden) if settings.pooled else None
 
     def grid(self, view: Tensor, attention: Tensor | None) -> Tensor:  # -> [B, *self.shape]
         if attention is None or self.pixels:
@@ -123,7 +144,11 @@ class Encoder(nn.Module):
         return grid.permute(0, 2, 3, 1).reshape(-1, self.shape.numel())
 
     def forward(self, grid: Tensor) -> Tensor:  # -> [B, hidden]
-        features: Tensor = self.dense(self.flat(grid))
+        return self.finish(self.dense[0](self.flat(grid)), grid)
+
+    def finish(self, sums: Tensor, grid: Tensor) -> Tensor:
+        """From the dense layer's weighted sums to its features."""
+        features: Tensor = self.dense[2](self.dense[1](sums + self.anywhere(grid) if self.anywhere else sums))
         return features
 
 
@@ -135,7 +160,7 @@ class Head(nn.Module):
     def __init__(self, settings: NetworkSettings, actions: int) -> None:
         super().__init__()
         self.dueling, self.atoms, self.rows = settings.dueling, settings.atoms, actions + settings.dueling
-        self.out = _linear(settings.hidden, self.rows * self.atoms, settings)
+        self.out = _linear(settings.hidden, self.rows * self.atoms, settings.noisy)
         nn.init.uniform_(self.out.weight, -0.1 * settings.hidden**-0.5, 0.1 * settings.hidden**-0.5)
         nn.init.zeros_(self.out.bias)
         support = torch.linspace(-settings.value_limit, settings.value_limit, self.atoms)
@@ -149,17 +174,25 @@ class Head(nn.Module):
         return (outputs if self.atoms == 1 else outputs.softmax(dim=-1) @ self.support[:, None]).squeeze(-1)
 
 
-class QNetwork(nn.Module):
-    """What a policy file holds."""
+class Network(nn.Module):
+    """What a policy file holds. For stacks, it gives values, the map or None, and any next state."""
 
-    def __init__(self, frames: FrameSpec, settings: NetworkSettings, actions: int) -> None:
+    state_size = 0
+
+    def __init__(self, frames: FrameSpec, settings: SightSettings, noisy: float = 0) -> None:
         super().__init__()
         self.frames = frames
-        self.view = Scaled(frames) if settings.backbone == "nature" else MotionPatches(frames, settings.motion_gain)
-        kind = FRONT_ENDS.get(settings.front_end)
-        self.front_end: FrontEnd | None = kind(self.view.shape, settings) if kind else None
-        self.encoder = Encoder(self.view.shape, settings)
-        self.head = Head(settings, actions)
+        self.view = Scaled(frames) if settings.backbone == "nature" else MotionPatches(frames, settings)
+        kinds: dict[str, Callable[[Shape, SightSettings], FrontEnd]] = {
+            "mask": CoarseMask,
+            "fic": FicMask,
+            "doad": DoadMask,
+            "vadqn": VadqnMask,
+            "foveation": partial(Foveation, frames=frames),
+        }
+        kind = kinds.get(settings.front_end)
+        self.front_end = kind(self.view.shape, settings) if kind else None
+        self.encoder = Encoder(self.view.shape, settings, noisy)
 
     def attend(self, view: Tensor) -> Tensor | None:
         attention: Tensor | None = None if self.front_end is None else self.front_end(view)
@@ -169,15 +202,24 @@ class QNetwork(nn.Module):
         """The last convolution's output for the attended view."""
         return self.encoder.grid(view, self.attend(view))
 
+    def shown(self, attention: Tensor | None) -> Tensor | None:  # -> [B, h, w]
+        """The newest frame's map."""
+        return None if attention is None else attention[:, -self.frames.channels :].mean(dim=1)
+
+
+class QNetwork(Network):
+    def __init__(self, frames: FrameSpec, settings: NetworkSettings, actions: int) -> None:
+        super().__init__(frames, settings, settings.noisy)
+        self.head = Head(settings, actions)
+
     def outputs(self, grid: Tensor) -> Tensor:  # -> [B, actions, atoms]
         outputs: Tensor = self.head(self.encoder(grid))
         return outputs
 
-    def forward(self, observations: Tensor, raw_share: float = 0) -> tuple[Tensor, Tensor | None]:
-        """Return values [B, actions] and the newest frame's map [B, h, w]. A random share of rows goes unattended."""
+    def forward(self, observations: Tensor, *, raw_share: float = 0) -> tuple[Tensor | None, ...]:
+        """A random share of the rows goes unattended."""
         view = self.view(observations)
         attention = self.attend(view)
         if attention is not None and raw_share:
             attention = attention.masked_fill(torch.rand_like(attention[:, :1, :1, :1]) < raw_share, 1)
-        values = self.head.values(self.outputs(self.encoder.grid(view, attention)))
-        return values, None if attention is None else attention[:, -self.frames.channels :].mean(dim=1)
+        return self.head.values(self.outputs(self.encoder.grid(view, attention))), self.shown(attention)

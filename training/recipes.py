@@ -2,23 +2,35 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from attnpolicy.errors import InputError, UnknownNameError
 from attnpolicy.spec import EnvSpec, FrameSpec, Stored
 
-from .settings import AugmentSettings, NetworkSettings, Recipe, SprSettings
+from .settings import (
+    ActorSettings,
+    AugmentSettings,
+    NetworkSettings,
+    QRecipe,
+    Recipe,
+    SprSettings,
+    StudentRecipe,
+    UnrealRecipe,
+)
+
+AnyRecipe = QRecipe | UnrealRecipe | StudentRecipe
+Varied = TypeVar("Varied", bound=Recipe)
 
 
-def _vary(recipe: Recipe, network: dict[str, object] | None = None, **changes: object) -> Recipe:
+def _vary(recipe: Varied, network: dict[str, object] | None = None, **changes: object) -> Varied:
     return recipe.changed(network=recipe.network.changed(**network or {}), **changes)
 
 
-_QUICK = _vary(Recipe(), {"mask_floor": 0.05}, explore_hold=200, area_penalty=0.1, area_budget=0.11)
+_QUICK = _vary(QRecipe(), {"mask_floor": 0.05}, explore_hold=200, area_penalty=0.1, area_budget=0.11)
 _QUICK_PAPER = _vary(_QUICK, area_penalty=0)
-_DQN = Recipe(
+_DQN = QRecipe(
     steps=10_000_000,
     frames=FrameSpec(height=84, width=84),
     network=NetworkSettings(backbone="nature", front_end="none", channels=(32, 64, 64), hidden=512, dueling=False),
@@ -64,7 +76,18 @@ _SPR = _vary(
     augment=AugmentSettings(shift=4, intensity=0.05),
     spr=SprSettings(steps=5),
 )
-_DESCRIBED = {
+_UNREAL = UnrealRecipe(
+    steps=1_000_000,
+    frames=FrameSpec(height=84, width=84, colour="rgb", stack=1),
+    network=ActorSettings(backbone="nature", front_end="none"),
+    worlds=8,
+    replay=16_000,
+    gradient_limit=1,
+    area_penalty=0,
+    evaluate_every=200_000,
+    evaluation_games=8,
+)
+_DESCRIBED: dict[str, tuple[AnyRecipe, str]] = {
     "quick": (_QUICK, "A small Q-learner with a coarse mask, sized for two cores"),
     "quick-fic": (
         _vary(_QUICK_PAPER, {"front_end": "fic"}, awaken_every=10_000, awaken_threshold=0.025, renew_share=0.5),
@@ -97,6 +120,18 @@ _DESCRIBED = {
         _vary(_SHORT, {"front_end": "fic", "mask_width": 32}, final_epsilon=0.01, awaken_every=1_000),
         "Rainbow with a shifted mask, whose dormant units are awakened",
     ),
+    "fic-racing": (
+        _vary(
+            _DQN,
+            {"front_end": "fic", "mask_width": 32},
+            frames=FrameSpec(height=96, width=96, colour="rgb"),
+            steps=1_000_000,
+            replay=100_000,
+            clip_rewards=False,
+            awaken_every=1_000,
+        ),
+        "dqn with FIC on stacks of RGB frames, for CarRacing-v3",
+    ),
     "doad": (
         _vary(
             _SPR,
@@ -111,7 +146,19 @@ _DESCRIBED = {
         _vary(_DQN, {"front_end": "vadqn"}, cross_view=True, raw_share=0.5),
         "dqn with a spectral prior, self-attention and a cross-view loss",
     ),
+    "unreal": (_UNREAL, "A recurrent actor-critic with three auxiliary tasks"),
+    "attentive-unreal": (_vary(_UNREAL, {"front_end": "foveation"}), "unreal on frames foveated by a saliency map"),
 }
+STUDENT = StudentRecipe(
+    steps=300_000,
+    network=NetworkSettings(channels=(24, 32), mask_floor=0.05),
+    replay=100_000,
+    learning_rate=1.5e-3,
+    final_rate_share=0.03,
+    area_penalty=0.1,
+    area_budget=0.2,
+    evaluation_games=0,
+)
 RECIPES = {name: recipe for name, (recipe, _) in _DESCRIBED.items()}
 DESCRIPTIONS = {name: description for name, (_, description) in _DESCRIBED.items()}
 ATARI_100K = (
@@ -126,11 +173,19 @@ class Plan(Stored):
     name: str
     seed: int = Field(ge=0, lt=2**31)
     env: EnvSpec
-    recipe: Recipe
+    recipe: AnyRecipe = Field(discriminator="learner")
     start_from: str | None = None  # another run's folder, whose weights this one begins with
 
+    @model_validator(mode="before")
+    @classmethod
+    def _name_learner(cls, fields: Any) -> Any:
+        """A stored recipe that names no learner is the Q-learner's."""
+        if isinstance(fields, dict) and isinstance(fields.get("recipe"), dict):
+            return fields | {"recipe": {"learner": "q"} | fields["recipe"]}
+        return fields
 
-def find_recipe(name: str) -> Recipe:
+
+def find_recipe(name: str) -> AnyRecipe:
     if name not in RECIPES:
         raise UnknownNameError("recipe", name, RECIPES)
     return RECIPES[name]
@@ -153,15 +208,16 @@ def assign(plan: Plan, assignments: Sequence[str]) -> Plan:
         key, equals, text = (part.strip() for part in typed.partition("="))
         if not equals:
             raise InputError(f"--set takes KEY=VALUE, such as batch=64, and got {typed!r}.")
-        known = settings(plan).keys() - {"env.id"}
-        if key not in known and key.rpartition(".")[0] != "env.options":
+        known = settings(plan).keys() - {"env.id", "learner", "teacher", "conditions", "recording"}
+        if key not in known and key.rpartition(".")[0] not in ("env.options", "shaping"):
             raise UnknownNameError("setting", key, known)
         *parents, leaf = key.split(".")
         branch = tree
         for parent in parents:
             branch = branch[parent]
         branch[leaf] = _parse(text)
-    return plan.changed(env=tree.pop("env"), recipe=tree)
+    env = plan.env.changed(**tree.pop("env"))
+    return plan.changed(env=env, recipe=plan.recipe.changed(**tree))
 
 
 def _parse(text: str) -> Any:

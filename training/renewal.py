@@ -42,7 +42,8 @@ def _unit_axis(layer: Layer) -> int:
 @torch.no_grad()
 def _survey(network: QNetwork, stacks: Tensor) -> Iterator[Units]:
     mask = network.front_end.chain() if network.front_end else []
-    trunk = [layer for part in (network.encoder, network.head) for layer in part.modules() if isinstance(layer, Layer)]
+    parts = network.encoder.embed, network.encoder.convolutions, network.encoder.dense, network.head
+    trunk = [layer for part in parts for layer in part.modules() if isinstance(layer, Layer)]
     read: dict[nn.Module | None, Tensor | None] = {}  # a layer's activations are what the next one is given
     with ExitStack() as hooks, noiseless(network):
         for layer in mask + trunk:
@@ -94,6 +95,8 @@ def awaken(network: QNetwork, stacks: Tensor, threshold: float) -> Redrawn:
     for (_, reader, _, _), dormant in layers:
         if reader is not None:
             outgoing = [reader.weight, *([reader.weight_sigma] if isinstance(reader, NoisyLinear) else [])]
+            if reader is network.encoder.dense[0] and network.encoder.anywhere:
+                outgoing.append(network.encoder.anywhere.find.weight)
             redrawn += [_write(weights, 0.0, dormant, 1 - _unit_axis(reader)) for weights in outgoing]
     return redrawn
 

@@ -1,4 +1,4 @@
-"""Prioritised replay that stores each frame once, as bytes, on the learner's device."""
+"""Replay that stores each frame once, as bytes, on the learner's device."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from attnpolicy.rollout import Step
 
+from .devices import require_memory
 from .losses import n_step_return
-from .settings import Recipe
+from .settings import QRecipe, Recipe
 
 
 class Transitions(NamedTuple):
@@ -24,10 +25,11 @@ class Transitions(NamedTuple):
     weight: Tensor  # corrects for the priorities
 
 
-class Replay:
-    """A ring with one row for each step of all worlds. Sampling has fixed shapes and never waits for the device."""
+class Ring:
+    """One row for each step of all worlds. Sampling has fixed shapes and never waits for the device."""
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
+        require_memory(device, recipe.replay * torch.Size(recipe.frames.frame_shape).numel())
         self.recipe = recipe
         self.size = recipe.replay // recipe.worlds * recipe.worlds
         self.added = 0
@@ -36,17 +38,17 @@ class Replay:
         self.age, self.action, self.reward, self.last, self.terminal = self.facts.unbind(1)
         self.priority = torch.zeros(self.size, dtype=torch.float64, device=device)  # 0 where not to be sampled
         self.top_priority = torch.ones((), dtype=torch.float64, device=device)
-        self.importance_exponent = torch.tensor(recipe.importance_exponent, device=device)  # a graph sees it change
         self._back = torch.arange(recipe.frames.stack - 1, -1, -1, device=device)
         self._ahead = torch.arange(1, recipe.horizon + 1, device=device)
 
-    def _row(self, offset: int) -> slice:
+    def row(self, offset: int) -> slice:
+        """The places of the next row to be written, or of one so many later."""
         start = (self.added + offset * self.recipe.worlds) % self.size
         return slice(start, start + self.recipe.worlds)
 
     def add(self, steps: Sequence[Step]) -> None:
         """Store one step of every world."""
-        recipe, row = self.recipe, self._row(0)
+        recipe, row = self.recipe, self.row(0)
         facts = np.array(
             [
                 (s.index, s.action, s.reward, s.last, s.terminated or (recipe.life_loss_ends and s.life_lost))
@@ -58,9 +60,9 @@ class Replay:
             facts[:, 2] = facts[:, 2].clip(-1, 1)
         self.facts[row] = torch.from_numpy(facts)
         self.frames[row] = torch.from_numpy(np.array([s.observation[-recipe.frames.channels :] for s in steps]))
-        self.priority[self._row(recipe.frames.stack - 1)] = 0  # its stack began in the row just overwritten
+        self.priority[self.row(recipe.frames.stack - 1)] = 0  # its stack began in the row just overwritten
         if self.added >= recipe.horizon * recipe.worlds:
-            ready = self._row(-recipe.horizon)  # its later steps are now known
+            ready = self.row(-recipe.horizon)  # its later steps are now known
             self.priority[ready] = self.top_priority * (1 - self.last[ready])
         self.added += recipe.worlds
 
@@ -77,12 +79,28 @@ class Replay:
         """Stacks from evenly spaced places. It draws no random numbers."""
         return self.stacks(torch.linspace(0, min(self.added, self.size) - 1, count, device=self.frames.device).long())
 
-    def sample(self, count: int) -> Transitions:
-        """Draw steps in proportion to their priority."""
-        total = self.priority.cumsum(0)
+    def after(self, places: Tensor, steps: int) -> Tensor:  # [B] -> [B, steps]
+        return (places[:, None] + self._ahead[:steps] * self.recipe.worlds) % self.size
+
+    def draw(self, count: int, weights: Tensor | None = None) -> Tensor:
+        """Places, in proportion to their priority times any `weights`."""
+        total = (self.priority if weights is None else self.priority * weights).cumsum(0)
         draws = torch.rand(count, dtype=total.dtype, device=total.device) * total[-1]
-        start = torch.searchsorted(total, draws, right=True).clamp_(max=self.size - 1)
-        following = self._after(start, self.recipe.n_step)
+        return torch.searchsorted(total, draws, right=True).clamp_(max=self.size - 1)
+
+
+class Replay(Ring):
+    """The Q-learner's: n-step transitions, drawn by their errors."""
+
+    recipe: QRecipe
+
+    def __init__(self, recipe: QRecipe, device: torch.device) -> None:
+        super().__init__(recipe, device)
+        self.importance_exponent = torch.tensor(recipe.importance_exponent, device=device)  # a graph sees it change
+
+    def sample(self, count: int) -> Transitions:
+        start = self.draw(count)
+        following = self.after(start, self.recipe.n_step)
         terminals = self.terminal[following] > 0
         ends = terminals | (self.last[following] > 0)
         reward, span, discount = n_step_return(self.reward[following], ends, terminals, self.recipe.discount)
@@ -90,12 +108,9 @@ class Replay:
         weight = self.priority[start] ** -self.importance_exponent
         return Transitions(start, self.action[start].long(), reward, end, discount, (weight / weight.mean()).float())
 
-    def _after(self, places: Tensor, steps: int) -> Tensor:  # [B] -> [B, steps]
-        return (places[:, None] + self._ahead[:steps] * self.recipe.worlds) % self.size
-
     def future(self, start: Tensor, steps: int) -> tuple[Tensor, Tensor, Tensor]:  # each [B, steps]
         """Return the places that follow, the actions that led to them, and which are still in the same game."""
-        places = self._after(start, steps)
+        places = self.after(start, steps)
         before = (places - self.recipe.worlds) % self.size
         return places, self.action[before].long(), self.last[before].cumsum(dim=1) == 0
 

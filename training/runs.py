@@ -11,11 +11,13 @@ from torch import Tensor
 
 from attnpolicy.errors import InputError
 from attnpolicy.files import PARTIAL_PREFIX, replacing, write_text
+from attnpolicy.importing.graphs import read_onnx
 from attnpolicy.spec import PolicySpec, Provenance, Settings, Stored
 
-from .recipes import Plan, settings
+from .recipes import AnyRecipe, Plan, settings
 
 PLAN, CHECKPOINT, POLICY, LOCK = "run.json", "checkpoint.safetensors", "policy.onnx", ".lock"
+SALIENCY = "saliency.onnx"  # a copy of `network.saliency_model`
 
 
 class Evaluation(Settings):
@@ -39,6 +41,13 @@ def read_plan(folder: Path) -> Plan:
     if not (folder / PLAN).is_file():
         raise InputError(f"{folder} holds no run: it has no {PLAN}. Name a folder that `attnpolicy train` made.")
     return Plan.from_json((folder / PLAN).read_bytes(), str(folder / PLAN))
+
+
+def kept_recipe(folder: Path, plan: Plan) -> AnyRecipe:
+    """The plan's recipe, on the folder's own copy of its saliency model once there is one."""
+    if plan.recipe.network.saliency_model and (folder / SALIENCY).exists():
+        return plan.recipe.changed(network=plan.recipe.network.changed(saliency_model=str(folder / SALIENCY)))
+    return plan.recipe
 
 
 def check_folder(folder: Path, plan: Plan, resume: bool) -> None:
@@ -74,6 +83,10 @@ def claim(folder: Path, plan: Plan, resume: bool) -> Iterator[None]:
         for leftover in folder.glob(f"{PARTIAL_PREFIX}*"):
             leftover.unlink()
         write_text(folder / PLAN, plan.model_dump_json(indent=2) + "\n")
+        if (named := plan.recipe.network.saliency_model) and not (folder / SALIENCY).exists():
+            source = Path(named).expanduser()
+            with replacing(folder / SALIENCY) as scratch:  # with any external weights inside it
+                scratch.write_bytes(read_onnx(source, source.read_bytes())[0].SerializeToString())
         yield
 
 

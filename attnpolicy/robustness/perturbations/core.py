@@ -5,9 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from operator import index as integer
 from typing import TYPE_CHECKING, Self, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from attnpolicy.errors import InputError
 from attnpolicy.frames import Pixels, require_frame
@@ -132,14 +135,15 @@ class _Stage:
         self._apply = partial(layer.kind.apply, **dict(layer.options))
         self._strength, self._remembers = layer.strength, layer.kind.remembers
         self._first, self._last = layer.window or ALWAYS
-        self._moment = Moment(stream)
+        self.moment = Moment(stream)
 
     def __call__(self, value: Passing, index: int) -> Passing:
+        self.moment.movement = None
         active = self._first <= index <= self._last
         if not (active or (self._remembers and index < self._first)):
             return value
-        self._moment.index = index
-        changed = cast(Passing, self._apply(value, self._strength, self._moment))
+        self.moment.index = index
+        changed = cast(Passing, self._apply(value, self._strength, self.moment))
         return changed if active else value
 
 
@@ -164,6 +168,12 @@ class Effect:
         for stage in self._stages["frames"]:
             frame = stage(frame, index)
         return frame
+
+    @property
+    def movement(self) -> NDArray[np.float64]:
+        """Where the camera's perturbations took the latest frame's pixels, as a 3 by 3 matrix on (x, y, 1)."""
+        moves = (stage.moment.movement for stage in self._stages["frames"])
+        return reduce(lambda before, move: before if move is None else move @ before, moves, np.eye(3))
 
     def action(self, action: int, index: int) -> int:
         """Return what the world is sent when the policy chooses `action`."""

@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Annotated, Any, Literal, TypeVar, cast
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, ValidationError, create_model
 
 from attnpolicy.errors import InputError, UnknownNameError
@@ -25,6 +26,7 @@ class Moment:
 
     def __init__(self, stream: str) -> None:
         self.index = 0
+        self.movement: NDArray[np.float64] | None = None  # 3 by 3, if this step's pixels were moved
         self._stream = stream
         self._rng = np.random.Generator(np.random.SFC64(0))
         self._kept: dict[Hashable, Any] = {}

@@ -1,0 +1,80 @@
+"""The network that `harden` trains: it steadies each frame, and then attends and decides as `quick` does."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from attnpolicy.spec import FrameSpec
+
+from .networks import QNetwork
+from .settings import PATCH, StudentRecipe
+
+UNIT = 0.1  # of movement, where the frame runs from -1 to 1
+
+
+class Steadier(nn.Module):
+    """Guesses from one frame how the camera has moved, and whether the picture is a negative, and undoes both.
+
+    A guess is seven numbers: what a 2 by 3 matrix from the usual view to this one adds to the identity, in `UNIT`s,
+    and a logit. Where the usual view is not fixed, the best guess is no movement, and it learns that.
+    """
+
+    identity: Tensor
+    places: Tensor
+
+    def __init__(self, frames: FrameSpec) -> None:
+        super().__init__()
+        self.frames = frames
+        cells = [(side // PATCH - 2) // 2 for side in (frames.height, frames.width)]
+        self.look = nn.Sequential(
+            nn.Conv2d(frames.channels, 16, PATCH, PATCH), nn.ReLU(True), nn.Conv2d(16, 16, 4, 2), nn.ReLU(True)
+        )
+        self.guess = nn.Sequential(nn.Linear(16 * cells[0] * cells[1], 128), nn.ReLU(True), nn.Linear(128, 7))
+        for weights in self.guess[-1].parameters():
+            nn.init.zeros_(weights)
+        identity = torch.eye(2, 3)
+        grid = F.affine_grid(identity[None], [1, *frames.frame_shape], align_corners=False).reshape(-1, 2)
+        self.register_buffer("identity", identity, persistent=False)
+        self.register_buffer("places", F.pad(grid, (0, 1), value=1), persistent=False)
+
+    def forward(self, frames: Tensor) -> Tensor:  # [B, channels, h, w] -> [B, 7]
+        channels, height, width = self.frames.frame_shape
+        standard = F.instance_norm(frames.float().reshape(-1, 1, channels * height, width), eps=1.0)
+        guess: Tensor = self.guess(self.look(standard.reshape(-1, channels, height, width)).flatten(1))
+        return guess
+
+    def _sample(self, pictures: Tensor, matrix: Tensor) -> Tensor:
+        grid = (self.places @ matrix.mT).reshape(-1, self.frames.height, self.frames.width, 2)
+        return F.grid_sample(pictures, grid, padding_mode="border", align_corners=False)
+
+    def steady(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the frames as they would usually look, and the matrices that were undone."""
+        guess = self(frames)
+        matrix = self.identity + UNIT * guess[:, :6].reshape(-1, 2, 3).clamp(-4, 4)  # so that it has an inverse
+        steadied = self._sample(frames.float(), matrix)
+        return torch.where(guess[:, 6:, None, None] > 0, 255 - steadied, steadied), matrix
+
+    def around(self, core: Callable[[Tensor], tuple[Tensor | None, ...]], stacks: Tensor) -> tuple[Tensor | None, ...]:
+        """Give a network steadied stacks, and lay its map back on the newest frame as it came."""
+        steadied, matrix = self.steady(stacks.reshape(-1, *self.frames.frame_shape))
+        values, *maps = core(steadied.reshape(-1, *self.frames.observation_shape))
+        if not maps or maps[0] is None:
+            return values, *maps
+        a, b, x, c, d, y = matrix.reshape(-1, self.frames.stack, 6)[:, -1].split([1] * 6, dim=1)
+        inverse = torch.cat([d, -b, b * y - d * x, -c, a, c * x - a * y], dim=1) / (a * d - b * c)
+        return values, self._sample(maps[0][:, None], inverse.reshape(-1, 2, 3)).squeeze(1)
+
+
+class Student(QNetwork):
+    """Its values are logits."""
+
+    def __init__(self, recipe: StudentRecipe, actions: int) -> None:
+        super().__init__(recipe.frames, recipe.network, actions)
+        self.steadier = Steadier(recipe.frames) if recipe.steady else None
+
+    def forward(self, observations: Tensor, *, raw_share: float = 0) -> tuple[Tensor | None, ...]:
+        core = partial(super().forward, raw_share=raw_share)
+        return self.steadier.around(core, observations) if self.steadier else core(observations)
