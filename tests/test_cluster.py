@@ -26,6 +26,7 @@ from attnpolicy.jobs import cluster, pool
 from attnpolicy.jobs.code import Code
 from attnpolicy.jobs.pool import open_pool
 from attnpolicy.model import Carried, Outputs
+from attnpolicy.robustness import playing
 from attnpolicy.robustness.crew import Player
 from attnpolicy.robustness.harness import run_suite
 from attnpolicy.robustness.perturbations import make
@@ -86,32 +87,33 @@ def test_a_workers_own_copy_of_a_module_must_be_the_same(tmp_path, monkeypatch):
 
 @pytest.fixture
 def knife_edge(tmp_path):
-    """A policy whose actions are all but tied: they are the same sum, in three orders."""
-    rng = np.random.default_rng(0)
-    column, order = rng.standard_normal(576).astype(np.float32), [rng.permutation(576) for _ in range(3)]
-    weights = np.zeros((3 * 576, 3), np.float32)
-    for action in range(3):
-        weights[576 * action : 576 * (action + 1), action] = column[order[action]]
+    """A policy whose actions are tied, but for a millionth that depends on the batch's size, as rounding does."""
     model = onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["": 18]>
-        edge (uint8[B, 4, 12, 12] observation) => (float[B, 3] values) {
-            pixels = Cast <to = 1> (observation)
-            flat = Flatten (pixels)
-            thrice = Gather <axis = 1> (flat, order)
-            values = MatMul (thrice, weights)
+        edge (uint8[B, 4, 12, 12] observation) => (float[B, 3] values)
+        <float[3] turns = {1, 2, 3}, float tiny = {0.000001}, int64[1] one = {1}> {
+            rows = Shape <end = 1> (observation)
+            size = Cast <to = 1> (rows)
+            angles = Mul (size, turns)
+            waves = Sin (angles)
+            errors = Mul (waves, tiny)
+            column = Concat <axis = 0> (rows, one)
+            values = Expand (errors, column)
         }""")
-    arrays = {"order": np.concatenate(order), "weights": weights}
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in arrays.items())
     onnx.helper.set_model_props(model, {METADATA_KEY: CUE_SPEC.changed(attention=False).model_dump_json()})
     onnx.save(model, tmp_path / "edge.onnx")
     return tmp_path / "edge.onnx"
 
 
-def test_returns_that_rounding_decides_are_the_same_with_any_batches_and_workers(knife_edge):
-    ways = [{"worlds": 1}, {"worlds": 16}, {"worlds": 5, "workers": 2}]
-    reports = [run_suite(knife_edge, perturb="gaussian_noise=0.1", env=LAMPS, episodes=9, cases=0, **w) for w in ways]
-    alone, *others = ([result.returns for result in report.conditions] for report in reports)
-    assert others == [alone, alone] and len(set(alone[1])) > 2
+def test_returns_that_rounding_decides_are_the_same_with_any_batches_and_workers(knife_edge, monkeypatch):
+    def returns(**way):
+        report = run_suite(knife_edge, perturb="gaussian_noise=0.1", env=LAMPS, episodes=9, cases=0, **way)
+        return [result.returns for result in report.conditions]
+
+    alone = returns(worlds=1)
+    assert alone == returns(worlds=16) == returns(worlds=5, workers=2)
+    monkeypatch.setattr(playing, "steadied", lambda policy: policy)
+    assert returns(worlds=1) == alone != returns(worlds=16)
 
 
 @given(st.integers(0, 100), st.integers(2, 9), st.booleans())

@@ -47,6 +47,10 @@ def figure(value: float | None, interval: tuple[float, float] | None = None, nor
     return f"{value:{style}}" + (f" ({interval[0]:{style}} to {interval[1]:{style}})" if interval else "")
 
 
+def chance(p_value: float | None) -> str:
+    return "" if p_value is None else "under 0.001" if p_value < 0.001 else f"{p_value:.3f}"
+
+
 def _axes(curves: Sequence[Sequence["Point"]]) -> tuple[Axis, Axis]:
     points = [point for curve in curves for point in curve]
     heights = (value for point in points for value in (point.figure, *(point.interval or ())))
@@ -57,7 +61,7 @@ def render(summary: "Summary") -> str:
     ends = (end for agent in summary.agents if agent.iqm is not None for end in (agent.iqm, *(agent.interval or ())))
     return pages.render(
         "sweeps/sweep.html",
-        {"short": short, "figure": figure, "axes": _axes},
+        {"short": short, "figure": figure, "chance": chance, "axes": _axes},
         summary=summary,
         scale=Axis.over(ends, 0, 100),
         errors=[run for run in summary.missing if run.error][:MAX_ERRORS],
@@ -68,9 +72,8 @@ def table(summary: "Summary") -> list[str]:
     """The IQM of each agent, or of each agent in each game where the games have no common scale."""
     rows = [["Agent", f"{summary.measure} (95% interval)", f"p, below {summary.agents[0].name}"]]
     for agent in summary.agents:
-        chance = "" if agent.p_value is None else f"{agent.p_value:.3f}"
         overall = figure(agent.iqm, agent.interval, summary.human_normalised) if summary.pooled else ""
-        rows.append([agent.name, overall, chance])
+        rows.append([agent.name, overall, chance(agent.p_value)])
         if not summary.pooled:
             rows += [[f"  {game}", figure(cell.iqm, cell.interval), ""] for game, cell in agent.games.items()]
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]

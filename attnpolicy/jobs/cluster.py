@@ -46,7 +46,7 @@ class Cluster(Pool):
     def __init__(self, address: str, note: Note, patience: float) -> None:
         super().__init__(note)
         self._address, self._patience = address, patience
-        self._futures: dict[str, Future] = {}
+        self._futures: dict[str, Future[None]] = {}
         self._looked = 0.0
         in_file = address.endswith(".json")
         if in_file and not Path(address).is_file():
@@ -123,7 +123,7 @@ class Cluster(Pool):
             self._client.close(timeout=CONNECT_SECONDS)
 
 
-def _last_line(future: Future) -> bytes:
+def _last_line(future: "Future[None]") -> bytes:
     error = None if future.cancelled() else future.exception()
     if error is None or isinstance(error, KilledWorker | OSError):
         return News.LOST + b"its worker died"

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from importlib.metadata import version
 from importlib.util import find_spec
 from queue import Empty, SimpleQueue
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from uuid import uuid4
 
 from attnpolicy.errors import AttnPolicyError, InputError
@@ -22,6 +22,7 @@ ATTEMPTS = 5
 MAX_WORKERS = 1024
 
 Note = Callable[[str], None]
+Sent = TypeVar("Sent", bound=Errand)
 
 
 class Room(NamedTuple):
@@ -56,17 +57,17 @@ class Pool(ABC):
     def close(self) -> None: ...
 
     def run(
-        self, errands: Iterable[Errand], code: Code, per_gpu: int = 0
-    ) -> Generator[tuple[Errand, AttnPolicyError | None]]:
+        self, errands: Iterable[Sent], code: Code, per_gpu: int = 0
+    ) -> Generator[tuple[Sent, AttnPolicyError | None]]:
         """Yield each errand as it ends, with its error if it failed. Closing the generator stops the rest.
 
         A job whose process or worker dies is started again. With `per_gpu`, each job gets a GPU that so many share.
         """
-        attempts: dict[str, tuple[Errand, int]] = {}
+        attempts: dict[str, tuple[Sent, int]] = {}
         begun: set[str] = set()
         release, path = version("attnpolicy"), tuple(map(str, sys.path)) if self.local else ()
 
-        def start(errand: Errand, number: int) -> Iterator[tuple[Errand, AttnPolicyError | None]]:
+        def start(errand: Sent, number: int) -> Iterator[tuple[Sent, AttnPolicyError | None]]:
             job, ticket = errand.job(), uuid4().hex
             if job is None:
                 yield errand, None

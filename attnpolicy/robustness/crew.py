@@ -164,7 +164,7 @@ class Crew:
 
     def play(self, rounds: Sequence[Round], worlds: int, journal: Journal, bar: GamesBar) -> None:
         """Each outcome is in the journal as soon as its game has ended."""
-        total = sum(games.count for games in rounds)
+        total = sum(games.size for games in rounds)
         size = min(SHARE, math.ceil(total / self.pool.room().jobs))
         errands = [_Sharing(share, journal, bar) for games in rounds for share in self._deal(games, size, worlds)]
         with closing(self.pool.run(errands, self.code)) as endings:
@@ -174,7 +174,7 @@ class Crew:
 
     def _deal(self, games: Round, size: int, worlds: int) -> list[Share]:
         """Like cards, so that each job has its part of the long games and of the slow perturbations."""
-        fixtures, hands = list(games.fixtures), math.ceil(games.count / size)
+        fixtures, hands = list(games.fixtures), math.ceil(games.size / size)
         whole = Share(
             player=self.player,
             env=games.env,

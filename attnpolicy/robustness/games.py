@@ -86,8 +86,8 @@ class Games(Bench):
             (change, [*(self._lane(c)._replace(clip_frames=clip_frames) for c in group), self._random_lane(change)])
             for change, group in _by_change(conditions)
         ]
-        rounds = [games for change, lanes in groups if (games := self._round(change, lanes)).count]
-        left = sum(games.count for games in rounds)
+        rounds = [games for change, lanes in groups if (games := self._round(change, lanes)).size]
+        left = sum(games.size for games in rounds)
         total = sum(len(lanes) for _, lanes in groups) * len(self._schedule.seeds)
         if pictures and left < total and not self.quiet:
             say(f"Resuming: {total - left:,} of {total:,} episodes are kept from an interrupted test.")

@@ -79,7 +79,8 @@ class Function(Settings):
         found = []
         for layer, function in _functions(perturbation):
             module = _module(function)
-            module = importable_name(module) if _file(module) else module
+            with suppress(InputError):  # a notebook's function has a case too, which replays from Python
+                module = importable_name(module)
             reference = f"{module}:{getattr(function, '__qualname__', '<object>')}"
             found.append(cls(name=layer.name, reference=reference, neutral=layer.kind.neutral, limit=layer.kind.limit))
         return tuple(found)

@@ -36,7 +36,7 @@ class Round(NamedTuple):
     change: Change
     perturbations: dict[str, Perturbation]  # by key, for the conditions that have one
     fixtures: Iterable[Fixture]
-    count: int
+    size: int
 
 
 class _Playing:
@@ -78,7 +78,7 @@ def play(policy: Policy, games: Round, worlds: int) -> Generator[tuple[list[Step
 
     try:
         with (
-            open_changed(games.env, games.change, min(games.count, worlds)) as opened,
+            open_changed(games.env, games.change, min(games.size, worlds)) as opened,
             closing(rollout(policy, opened, map(begin, games.fixtures), shifts=2 if games.env.atari else 1)) as loop,
         ):
             for steps in loop:
