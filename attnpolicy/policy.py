@@ -42,8 +42,9 @@ class Policy(ABC):
         turn = Turn(self, episodes, frames, **options)
         return turn.finish(self._answer(turn) if episodes else [])
 
-    def pin(self) -> None:  # noqa: B027 (only a server's model can change)
-        """Start all later episodes on `version` too, and not on whatever is newest."""
+    def pin(self, pinned: bool = True) -> bool:
+        """Start later episodes on `version` too, and not on a server's newest. Return whether that was so before."""
+        return True
 
     @abstractmethod
     def _answer(self, turn: Turn) -> list[Answer]:

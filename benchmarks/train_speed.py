@@ -16,7 +16,11 @@ WARM_UP, SETTLE = 640, 256  # steps before the first update, and then before the
 SETUPS = ["attnpolicy:32:all", "sb3:8:all", "sb3:32:all", "sb3:8:1"]  # library, environments, PyTorch threads
 
 
-def ours(worlds, steps, device):
+def time_training(recipe, env, settings, settle, steps, device="cpu"):
+    """A recipe's steps a second, over `steps` steps after the first `settle`."""
+    from attnpolicy.training import cli
+
+    cli.prepare()
     from attnpolicy.envs import describe
     from attnpolicy.training import devices, recipes, trainer
 
@@ -24,19 +28,21 @@ def ours(worlds, steps, device):
         began = None
 
         def advance(self, step, score):
-            if self.began is None and step >= WARM_UP + SETTLE:
+            if self.began is None and step >= settle:
                 self.began = step, time.perf_counter()
             elif self.began and step >= self.began[0] + steps:
                 self.rate = (step - self.began[0]) / (time.perf_counter() - self.began[1])
                 stop.set()
 
-    settings = [f"worlds={worlds}", f"updates={worlds // 4}", f"warm_up={WARM_UP}", "replay=20000", "explore_steps=1"]
-    plan = recipes.assign(recipes.make_plan("dqn", describe("PongNoFrameskip-v4")), settings)
-    clock, stop = Clock(), Event()
-    devices.tune_process()
+    plan, clock, stop = recipes.assign(recipes.make_plan(recipe, describe(env)), settings), Clock(), Event()
     with TemporaryDirectory() as folder:
         trainer.train(plan, Path(folder), devices.choose_device(device), watcher=clock, stop=stop)
     return clock.rate
+
+
+def ours(worlds, steps, device):
+    settings = [f"worlds={worlds}", f"updates={worlds // 4}", f"warm_up={WARM_UP}", "replay=20000", "explore_steps=1"]
+    return time_training("dqn", "PongNoFrameskip-v4", settings, WARM_UP + SETTLE, steps, device)
 
 
 def sb3(worlds, steps, device):

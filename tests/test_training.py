@@ -164,7 +164,7 @@ def test_a_run_can_start_from_anothers_weights(run, tmp_path):
     first, second = progress.spec.provenance.command.split(" && ")
     assert "--out 'vidéo 图'" in first and "--start-from 'vidéo 图'" in second
     assert progress.spec.provenance.steps == 4080
-    with pytest.raises(InputError, match="needs its actions"):
+    with pytest.raises(InputError, match="its actions"):
         train(assign(tuning, ["network.motion_gain=1"]), tmp_path / "other", CPU)
 
 

@@ -16,7 +16,7 @@ from attnpolicy.envs import describe, open_worlds
 from attnpolicy.rollout import Game, rollout
 from attnpolicy.spec import PolicySpec
 from attnpolicy.training import runs, trainer
-from attnpolicy.training.export import export_network
+from attnpolicy.training.export import export_network, export_run
 from attnpolicy.training.losses import lambda_returns, pixel_change, policy_loss
 from attnpolicy.training.recipes import assign, make_plan
 from attnpolicy.training.unreal import Scale, UnrealLearner
@@ -204,3 +204,13 @@ def test_shaping_changes_the_training_games_alone(tmp_path):
     progress = runs.read_checkpoint(tmp_path)[0]
     assert scores[-1] > 50 and max(progress.evaluations[-1].scores) <= 10 and progress.spec.env.options == {}
     assert "--set shaping.prize=50" in progress.spec.provenance.command
+
+
+def test_half_precision_storage_halves_the_file_and_barely_moves_the_values(tmp_path):
+    trainer.train(plan("unreal", "Cue-v0", "steps=48", "network.memory=256", "evaluation_games=0"), tmp_path, CPU)
+    export_run(tmp_path, tmp_path / "half.onnx", half=True)
+    files = tmp_path / "policy.onnx", tmp_path / "half.onnx"
+    episodes = [attnpolicy.load(file).episode() for file in files]
+    for seed in range(5):
+        assert np.allclose(*(episode.act(noise(seed)).values for episode in episodes), atol=1e-4)
+    assert files[1].stat().st_size < 0.6 * files[0].stat().st_size

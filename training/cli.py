@@ -19,7 +19,7 @@ Assignments = Annotated[
 Device = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
 
 
-def _require_extra() -> None:
+def require_extra() -> None:
     if missing := [name for name in EXTRA if find_spec(name) is None]:
         raise InputError(
             f"This command needs {', '.join(missing)}. Install the `train` extra: in a checkout, pip install '.[train]'"
@@ -28,7 +28,7 @@ def _require_extra() -> None:
 
 def prepare() -> None:
     """Get this process ready to train."""
-    _require_extra()
+    require_extra()
     # PyTorch's threads spin while they wait. Left long, that makes training 50 times slower on a busy machine.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     from .devices import tune_process
@@ -94,6 +94,7 @@ def export(
     source: Annotated[str, typer.Argument(metavar="DIR", help="A run folder; with --int8, also a policy.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The policy file to write.")],
     int8: Annotated[bool, typer.Option("--int8", help="Use 8-bit arithmetic, if it plays the same.")] = False,
+    half: Annotated[bool, typer.Option("--half", help="Halve the file, by storing weights in 16 bits.")] = False,
     episodes: Annotated[int, typer.Option(help="Games that the check of --int8 plays in each form.")] = 25,
     env: Annotated[str | None, typer.Option(help="Where it plays them.", show_default="the policy's own")] = None,
 ) -> None:
@@ -104,10 +105,10 @@ def export(
     if int8 and not Path(source).is_dir():
         _tune(find(source), output, episodes, env)
         return
-    _require_extra()
+    require_extra()
     from .export import export_run
 
-    difference = export_run(Path(source), output)
+    difference = export_run(Path(source), output, half)
     say(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB), within {difference:.0e} of PyTorch on real frames")
     if int8:
         try:

@@ -30,6 +30,7 @@ from .student import Student
 
 Teach = Callable[[Sequence[Episode], Sequence[Frame] | Pixels, Options], Floats]  # -> the teacher's values, [B, A]
 
+STEADIER_BATCH = 32
 HANDOVER = 0.2  # the share of a run over which the student takes over its worlds
 
 
@@ -133,7 +134,8 @@ class Distiller(Learner):
         recipe, replay, filled = self.recipe, self.replay, self.replay.priority > 0
         usual_gap = (replay.priority.sum() / filled.sum()).float()
         drawn = replay.draw(recipe.updates * recipe.batch).split(recipe.batch)
-        any_frames = replay.draw(recipe.updates * recipe.batch, filled / (replay.priority + 1e-300)).split(recipe.batch)
+        evenly = filled / (replay.priority + 1e-300)
+        any_frames = replay.draw(recipe.updates * STEADIER_BATCH, evenly).split(STEADIER_BATCH)
         for places, others in zip(drawn, any_frames, strict=True):
             losses = self._choice_losses(places, usual_gap) | self._steadier_losses(others)
             torch.autograd.backward(list(losses.values()))

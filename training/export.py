@@ -23,20 +23,27 @@ from .networks import Network
 from .runs import CHECKPOINT, PLAN, SALIENCY, kept_recipe, read_checkpoint, read_plan
 
 TOLERANCE = 1e-4  # times the largest output, where that is above 1
+LARGE = 2**16  # numbers in a tensor
 
 
 class ExportError(AttnPolicyError):
     """The exported graph does not compute what the network does."""
 
 
-def export_run(folder: Path, path: Path) -> float:
-    """Write a run's latest checkpoint as a policy file, and return its largest difference from PyTorch."""
+def export_run(folder: Path, path: Path, half: bool = False) -> float:
+    """Write a run's latest checkpoint as a policy file, and return its largest difference from PyTorch.
+
+    With `half`, the large weights are first rounded to 16 bits. The arithmetic stays in 32.
+    """
     if path.resolve() in [(folder / name).resolve() for name in (PLAN, CHECKPOINT, SALIENCY)]:
         raise InputError(f"{path} is part of the run. Name another file, such as policy.onnx.")
     recipe = kept_recipe(folder, read_plan(folder))
     progress, tensors = read_checkpoint(folder)
     network = make_network(recipe, len(progress.spec.actions))
     load_weights(network, recipe.played, tensors)
+    for weights in network.parameters() if half else ():
+        if weights.numel() >= LARGE:
+            weights.data = weights.data.half().float()
     return export_network(network, progress.spec, tensors["samples"], path)
 
 
@@ -68,10 +75,20 @@ def _convert(module: nn.Module, spec: PolicySpec) -> onnx.ModelProto:
     if borrowed:
         borrowed.splice(model)
     graph = model.graph
+    _pack(graph)
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         part.ClearField("metadata_props")  # the exporter records source paths here
     onnx.helper.set_model_props(model, {METADATA_KEY: spec.model_dump_json()})
     return model
+
+
+def _pack(graph: onnx.GraphProto) -> None:
+    """Store in 16 bits the large weights that lose nothing by it. ONNX Runtime widens them as it loads."""
+    for tensor in graph.initializer:
+        name, weights = tensor.name, onnx.numpy_helper.to_array(tensor)
+        if weights.dtype == np.float32 and weights.size >= LARGE and (weights == weights.astype(np.float16)).all():
+            tensor.CopyFrom(onnx.numpy_helper.from_array(weights.astype(np.float16), f"{name}/half"))
+            graph.node.insert(0, onnx.helper.make_node("Cast", [tensor.name], [name], to=onnx.TensorProto.FLOAT))
 
 
 def _compare(module: nn.Module, model: OnnxModel, samples: Tensor) -> float:

@@ -47,6 +47,20 @@ def lighting(frame: Pixels, depth: float, moment: Moment) -> Pixels:
     return cast(Pixels, cv2.add(cv2.multiply(frame, gain, scale=1 / 255), glow))
 
 
+def blotches(frame: Pixels, sigma: float, moment: Moment) -> Pixels:
+    """Noise that is coarser than pixels: fixed or fresh in each frame, and even or in rare spots."""
+    spell = moment.rng_for("blotches")
+    cells, fixed, spotty = np.exp(spell.uniform(2, 4.4, size=2)).astype(int), *(spell.random(2) < (0.4, 0.5))
+
+    def draw(rng: np.random.Generator) -> Floats:
+        field = rng.standard_normal(cells, np.float32)
+        field = 4 * field * (np.abs(field) > 2.4) / 2.4 if spotty else field
+        return cast(Floats, cv2.merge([cv2.resize((255 * sigma * field).astype(np.int16), frame.shape[1::-1])] * 3))
+
+    noise = moment.keep("blotches", lambda: draw(spell)) if fixed else draw(moment.rng())
+    return cast(Pixels, cv2.add(frame, noise, dtype=cv2.CV_8U))
+
+
 def stretch(frame: Pixels, share: float, moment: Moment) -> Pixels:
     """Stretch and shear about the centre."""
     change = moment.keep("stretch", lambda: moment.rng_for("stretch").uniform(-share, share, (2, 2)))
@@ -79,7 +93,8 @@ GROUPS = (
     (0.25, [_own(curves, 1.0)]),
     (0.35, _family("colour", 4)),
     (0.2, [make("tint", 1)]),
-    (0.4, _family("noise", 3)),
+    (0.25, [_own(blotches, 0.15)]),
+    (0.35, _family("noise", 3)),
 )
 NEGATIVE = 0.08
 

@@ -241,5 +241,12 @@ def settings(plan: Plan) -> dict[str, Any]:
     return flatten(_tree(plan))
 
 
+def differences(stored: Plan, plan: Plan) -> str:
+    """What sets two plans apart, in words; empty if nothing does."""
+    old, new = (settings(p) | {"recipe": p.name, "seed": p.seed, "start_from": p.start_from} for p in (stored, plan))
+    changes = [f"{key} was {old.get(key)}, not {new.get(key)}" for key in old | new if old.get(key) != new.get(key)]
+    return "; ".join(changes[:5])
+
+
 def _tree(plan: Plan) -> dict[str, Any]:
     return plan.recipe.model_dump(mode="json") | {"env": plan.env.model_dump(mode="json")}

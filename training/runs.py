@@ -14,7 +14,7 @@ from attnpolicy.files import PARTIAL_PREFIX, replacing, write_text
 from attnpolicy.importing.graphs import read_onnx
 from attnpolicy.spec import PolicySpec, Provenance, Settings, Stored
 
-from .recipes import AnyRecipe, Plan, settings
+from .recipes import AnyRecipe, Plan, differences
 
 PLAN, CHECKPOINT, POLICY, LOCK = "run.json", "checkpoint.safetensors", "policy.onnx", ".lock"
 SALIENCY = "saliency.onnx"  # a copy of `network.saliency_model`
@@ -54,16 +54,8 @@ def check_folder(folder: Path, plan: Plan, resume: bool) -> None:
     """Refuse a folder that holds anything but, when resuming, this same run."""
     if resume and (folder / PLAN).exists():
         stored = read_plan(folder)
-        old, new = (
-            settings(p) | {"recipe": p.name, "seed": p.seed, "start_from": p.start_from, "steps": None}
-            for p in (stored, plan)
-        )
-        if changes := [
-            f"{key} was {old.get(key)}, not {new.get(key)}" for key in old | new if old.get(key) != new.get(key)
-        ]:
-            raise InputError(
-                f"{folder} holds a run with other settings: {'; '.join(changes)}. Only --steps may change."
-            )
+        if changes := differences(stored.changed(recipe=stored.recipe.changed(steps=plan.recipe.steps)), plan):
+            raise InputError(f"{folder} holds a run with other settings: {changes}. Only --steps may change.")
     elif (folder / PLAN).exists():
         raise InputError(f"{folder} already holds a run. Pass --resume to continue it, or choose another --out.")
     elif folder.is_file() or any(p.name != LOCK and not p.name.startswith(PARTIAL_PREFIX) for p in folder.glob("*")):

@@ -29,25 +29,26 @@ class Steadier(nn.Module):
         super().__init__()
         self.frames = frames
         cells = [(side // PATCH - 2) // 2 for side in (frames.height, frames.width)]
-        self.look = nn.Sequential(
-            nn.Conv2d(frames.channels, 16, PATCH, PATCH), nn.ReLU(True), nn.Conv2d(16, 16, 4, 2), nn.ReLU(True)
-        )
+        self.embed, self.look = nn.Linear(frames.channels * PATCH**2, 16), nn.Conv2d(16, 16, 4, 2)
         self.guess = nn.Sequential(nn.Linear(16 * cells[0] * cells[1], 128), nn.ReLU(True), nn.Linear(128, 7))
         for weights in self.guess[-1].parameters():
             nn.init.zeros_(weights)
         identity = torch.eye(2, 3)
-        grid = F.affine_grid(identity[None], [1, *frames.frame_shape], align_corners=False).reshape(-1, 2)
+        # A matrix's sampling grid is linear in its six numbers, so a whole batch's grids are one product.
+        places = F.affine_grid(torch.eye(6).reshape(6, 2, 3), [6, *frames.frame_shape], align_corners=False).flatten(1)
         self.register_buffer("identity", identity, persistent=False)
-        self.register_buffer("places", F.pad(grid, (0, 1), value=1), persistent=False)
+        self.register_buffer("places", places, persistent=False)
 
     def forward(self, frames: Tensor) -> Tensor:  # [B, channels, h, w] -> [B, 7]
         channels, height, width = self.frames.frame_shape
-        standard = F.instance_norm(frames.float().reshape(-1, 1, channels * height, width), eps=1.0)
-        guess: Tensor = self.guess(self.look(standard.reshape(-1, channels, height, width)).flatten(1))
+        standard = F.layer_norm(frames.float(), self.frames.frame_shape, eps=1.0)
+        cut = standard.reshape(-1, channels, height // PATCH, PATCH, width // PATCH, PATCH)
+        patches = self.embed(cut.permute(0, 2, 4, 1, 3, 5).flatten(3)).relu()  # quicker than a strided convolution
+        guess: Tensor = self.guess(self.look(patches.permute(0, 3, 1, 2)).relu().permute(0, 2, 3, 1).flatten(1))
         return guess
 
     def _sample(self, pictures: Tensor, matrix: Tensor) -> Tensor:
-        grid = (self.places @ matrix.mT).reshape(-1, self.frames.height, self.frames.width, 2)
+        grid = (matrix.reshape(-1, 6) @ self.places).reshape(-1, self.frames.height, self.frames.width, 2)
         return F.grid_sample(pictures, grid, padding_mode="border", align_corners=False)
 
     def steady(self, frames: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,7 +66,7 @@ class Steadier(nn.Module):
             return values, *maps
         a, b, x, c, d, y = matrix.reshape(-1, self.frames.stack, 6)[:, -1].split([1] * 6, dim=1)
         inverse = torch.cat([d, -b, b * y - d * x, -c, a, c * x - a * y], dim=1) / (a * d - b * c)
-        return values, self._sample(maps[0][:, None], inverse.reshape(-1, 2, 3)).squeeze(1)
+        return values, self._sample(maps[0][:, None], inverse).squeeze(1)
 
 
 class Student(QNetwork):

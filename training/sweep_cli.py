@@ -8,7 +8,7 @@ import typer
 from attnpolicy.cli import STATUS, Cluster, Imports
 from attnpolicy.errors import InputError
 
-from .cli import _require_extra
+from .cli import require_extra
 
 if TYPE_CHECKING:
     from .sweep_files import Sweep
@@ -57,7 +57,7 @@ def sweep(
         return
     if out is None:
         raise InputError("Name a folder for the runs with --out, or list them with --dry-run.")
-    _require_extra()
+    require_extra()
     from .sweep import run_sweep
     from .sweep_page import table
     from .sweep_summary import PAGE

@@ -9,7 +9,7 @@ from attnpolicy.files import write_text
 from attnpolicy.jobs.job import Files, Message, write_files
 from attnpolicy.spec import Stored
 
-from .recipes import Plan, settings
+from .recipes import Plan, differences
 
 RESULT = "result.json"
 
@@ -44,12 +44,9 @@ def read_result(folder: Path, plan: Plan) -> Result:
             raise InputError(f"{folder} holds files that no sweep made. Move it away, or choose another --out.")
         return Result(plan=plan)
     result = Result.from_json((folder / RESULT).read_bytes(), str(folder / RESULT))
-    old, new = (settings(each) | {"recipe": each.name, "seed": each.seed} for each in (result.plan, plan))
-    if changes := [
-        f"{key} was {old.get(key)}, not {new.get(key)}" for key in old | new if old.get(key) != new.get(key)
-    ]:
+    if changes := differences(result.plan, plan):
         raise InputError(
-            f"{folder} holds a run with other settings: {'; '.join(changes[:5])}. "
+            f"{folder} holds a run with other settings: {changes}. "
             "Choose another --out, give the agent another name, or remove its folder."
         )
     return result

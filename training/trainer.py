@@ -109,24 +109,26 @@ def _inherit(learner: Learner, folder: Path, actions: tuple[str, ...]) -> Proven
     """Start the networks from what another run would export, and return where that came from."""
     theirs = runs.read_plan(folder).recipe
     progress, tensors = runs.read_checkpoint(folder)
-    recipe = learner.recipe
-    refitted = theirs.network.changed(**recipe.network.model_dump(include=set(FrontEndSettings.model_fields)))
-    if (type(theirs), refitted, theirs.frames, progress.spec.actions) != (
-        type(recipe),
-        recipe.network,
-        recipe.frames,
-        actions,
+    recipe, old, new = learner.recipe, theirs.network, learner.recipe.network
+    refitted = old.changed(**new.model_dump(include={*FrontEndSettings.model_fields, "pooled"}))
+    if (refitted, theirs.frames, progress.spec.actions) != (new, recipe.frames, actions) or old.pooled not in (
+        0,
+        new.pooled,
     ):
         raise InputError(
             f"To start from {folder}, a run needs its learner, its actions and its frames.* and network.* settings. "
-            "Only the front-end may differ."
+            "Only the front-end may differ, and network.pooled may rise from 0."
         )
-    if (
-        theirs.network.changed(mask_floor=recipe.network.mask_floor) != recipe.network
-    ):  # another front-end starts afresh
-        prefix = f"{theirs.played}.front_end."
-        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(prefix)}
-        tensors |= learner.online.front_end.state_dict(prefix=prefix) if learner.online.front_end else {}
+    afresh: dict[str, torch.nn.Module | None] = {}
+    if old.changed(mask_floor=new.mask_floor, pooled=new.pooled) != new:
+        afresh["front_end"] = learner.online.front_end
+    if (added := learner.online.encoder.anywhere) and not old.pooled:
+        afresh["encoder.anywhere"] = added
+        torch.nn.init.zeros_(added.join.weight)  # so that it changes nothing at first
+    for name, module in afresh.items():
+        prefix = f"{theirs.played}.{name}."
+        tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(prefix)}
+        tensors |= module.state_dict(prefix=prefix) if module else {}
     for part in {learner.online, learner.parts.get("average", learner.online)}:
         load_weights(part, theirs.played, tensors)
     return progress.spec.provenance

@@ -50,8 +50,9 @@ class Session:
         """The replica in use."""
         return self._replicas.address
 
-    def pin(self) -> None:
-        self._pinned = True
+    def pin(self, pinned: bool = True) -> bool:
+        before, self._pinned = self._pinned, pinned
+        return before
 
     def _release(self, episode: Memory) -> None:
         if ticket := self._tickets.get(episode):

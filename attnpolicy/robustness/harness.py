@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -51,9 +51,15 @@ def env_to_test(
     return env.changed(atari=env.atari.changed(sticky_actions=(usual or AtariSpec()).sticky_actions))
 
 
-def opened(policy: Policy | Name, env_id: str | None) -> AbstractContextManager[Policy]:
-    """A policy that was opened by name is closed afterwards, and the caller's own is not."""
-    return nullcontext(policy) if isinstance(policy, Policy) else open_policy(os.fspath(policy), env_id)
+@contextmanager
+def opened(policy: Policy | Name, env_id: str | None) -> Iterator[Policy]:
+    """Hold a policy at one version. One that was opened by name is closed afterwards, and the caller's own is not."""
+    with nullcontext(policy) if isinstance(policy, Policy) else open_policy(os.fspath(policy), env_id) as held:
+        before = held.pin()
+        try:
+            yield held
+        finally:
+            held.pin(before)
 
 
 def run_suite(
