@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from attnpolicy.envs import describe
-from attnpolicy.training.recipes import make_plan, settings
+from attnpolicy.training.recipes import FIXED, STUDENT, make_plan, settings
 
 ROOT = Path(__file__).parents[1]
 
@@ -16,7 +16,7 @@ def test_the_first_example_of_the_library_runs():
 
 
 def test_every_setting_is_documented():
-    page = (ROOT / "docs" / "training.md").read_text("utf-8")
-    assert {key for key in settings(make_plan("quick", describe("ALE/Pong-v5"))) if f"`{key}`" not in page} == {
-        "env.id"
-    }
+    pages = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("training.md", "hardening.md"))
+    plans = [make_plan(name, describe("ALE/Pong-v5")) for name in ("quick", "unreal")]
+    keys = {key for plan in (*plans, plans[0].changed(recipe=STUDENT)) for key in settings(plan)}
+    assert {key for key in keys if f"`{key}`" not in pages} <= FIXED

@@ -31,7 +31,7 @@ EPISODES, MAX_STEPS = 8, 500  # for each condition. Clean play is compared over 
 FIRST_SEED = 1_000_000  # away from the seeds that users' own tests start at
 KEPT = 0.95  # of the teacher's lead over random play
 KEPT_ON_FRAMES = 0.9
-SHOWN, CLIP = 4, range(340, 400)  # the picture's conditions and steps
+SHOWN, CLIP = 4, range(360, 400)  # the picture's conditions and steps
 PAGE, DATA, PICTURE = "hardening.html", "hardening.json", "before-after.gif"
 
 Group = Literal["trained", "held out"]
@@ -160,15 +160,18 @@ class Trial:
         return CleanPlay(verdict="pass", reason=f"Clean play held: {reason}", kept=kept)
 
     def _picture(self, env: EnvSpec, suite: Suite, result: Hardening) -> list[Pixels]:
-        """Both play the first seed under the trained conditions that gained most."""
-        rows = sorted(result.rows("trained"), key=lambda row: row.before.mean - row.after.mean)[:SHOWN]
-        perturbations = {condition.name: condition.perturbation for condition in suite.conditions}
+        """Both play the first seed under trained conditions: those that gained most, and each family's best first."""
+        perturbations = {c.name: c.perturbation for c in suite.conditions}
+        families = {c.name: _families(c) for c in suite.conditions}
+        gains = sorted(result.rows("trained"), key=lambda row: row.before.mean - row.after.mean)
+        names = [row.before.name for row in [row for row in gains if row.before.verdict == "fail"] or gains]
+        names = sorted(names, key=lambda n: sum(families[m] == families[n] for m in names[: names.index(n)]))[:SHOWN]
         strips = []
         if not self.quiet:
             say("Drawing the picture")
-        with open_worlds(env.changed(max_steps=min(CLIP.stop, env.max_steps)), len(rows)) as worlds:
+        with open_worlds(env.changed(max_steps=min(CLIP.stop, env.max_steps)), len(names)) as worlds:
             for title, policy in (("before", self.teacher), ("after", self.student)):
-                games = {Game(FIRST_SEED, perturbations[row.before.name]): row.before.name for row in rows}
+                games = {Game(FIRST_SEED, perturbations[name]): name for name in names}
                 tiles: dict[Game, tuple[Pixels, str]] = {}
                 strip: list[Pixels] = []
                 for steps in rollout(policy, worlds, games):  # a game that is over keeps its last frame

@@ -80,11 +80,12 @@ def recipes(name: Annotated[str | None, typer.Argument(help="Show all of this re
     """List the recipes that `train` takes."""
     from attnpolicy.terminal import say
 
-    from .recipes import DESCRIPTIONS, RECIPES, assignment, find_recipe, flatten
+    from .recipes import DESCRIPTIONS, FIXED, RECIPES, assignment, find_recipe, flatten
 
     if name is not None:
         for key, value in flatten(find_recipe(name).model_dump(mode="json")).items():
-            say(assignment(key, value))
+            if key not in FIXED:
+                say(assignment(key, value))
         return
     for known, recipe in RECIPES.items():
         say(f"{known:<17}{recipe.steps:>11,} steps  {DESCRIPTIONS[known]}")

@@ -30,7 +30,7 @@ from .before_after import EPISODES, FIRST_SEED, MAX_STEPS, Hardening, Trial, sui
 from .clips import Clips
 from .devices import choose_device
 from .distiller import Distiller, asking
-from .recipes import STUDENT, AnyRecipe, Plan, assign, assignment, settings
+from .recipes import FIXED, STUDENT, AnyRecipe, Plan, assign, assignment, settings
 from .settings import StudentRecipe
 
 ON_RECORDING = EnvSpec(id="a recording")
@@ -79,7 +79,7 @@ class _Lessons(trainer.Course):
         usual = settings(plan.changed(recipe=_student_of(self._teacher)))
         words = [*self._words, "--seed", str(plan.seed), "--steps", str(plan.recipe.steps)]
         for key, value in settings(plan).items():
-            if key not in ("steps", "teacher", "conditions", "recording") and value != usual.get(key):
+            if key not in (*FIXED, "steps") and value != usual.get(key):
                 words += ["--set", assignment(key, value)]
         return shlex.join(words)
 

@@ -38,12 +38,15 @@ def harden(
 ) -> None:
     """Train a robust successor, and test both. Exits 1 if clean play got worse, and 3 if that is not settled."""
     prepare()
+    import torch
+
     from attnpolicy.terminal import say
 
     from . import harden as hardening
     from .before_after import PAGE
     from .progress import TrainingBar
 
+    torch.set_num_threads(max(1, torch.get_num_threads() // 2))  # playing and learning run side by side
     bar = TrainingBar(scored=frames is None)
     result = hardening.harden(
         policy,

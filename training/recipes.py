@@ -150,7 +150,7 @@ _DESCRIBED: dict[str, tuple[AnyRecipe, str]] = {
     "attentive-unreal": (_vary(_UNREAL, {"front_end": "foveation"}), "unreal on frames foveated by a saliency map"),
 }
 STUDENT = StudentRecipe(
-    steps=300_000,
+    steps=160_000,
     network=NetworkSettings(channels=(24, 32), mask_floor=0.05),
     replay=100_000,
     learning_rate=1.5e-3,
@@ -161,6 +161,7 @@ STUDENT = StudentRecipe(
 )
 RECIPES = {name: recipe for name, (recipe, _) in _DESCRIBED.items()}
 DESCRIPTIONS = {name: description for name, (_, description) in _DESCRIBED.items()}
+FIXED = {"env.id", "learner", "teacher", "conditions", "recording"}  # stored with a plan, but not for --set
 ATARI_100K = (
     *("steps=100000", "replay=100000", "life_loss_ends=true", "evaluate_every=100000", "evaluation_games=100"),
     *("env.max_steps=27000", "env.atari.frame_skip=4", "env.atari.sticky_actions=0", "env.atari.noop_max=30"),
@@ -208,7 +209,7 @@ def assign(plan: Plan, assignments: Sequence[str]) -> Plan:
         key, equals, text = (part.strip() for part in typed.partition("="))
         if not equals:
             raise InputError(f"--set takes KEY=VALUE, such as batch=64, and got {typed!r}.")
-        known = settings(plan).keys() - {"env.id", "learner", "teacher", "conditions", "recording"}
+        known = settings(plan).keys() - FIXED
         if key not in known and key.rpartition(".")[0] not in ("env.options", "shaping"):
             raise UnknownNameError("setting", key, known)
         *parents, leaf = key.split(".")
