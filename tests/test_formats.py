@@ -1,4 +1,4 @@
-"""Files that release 0.2.0 wrote still open. Add a sample for each new format or version, and never remake one."""
+"""Files that earlier code wrote still open. Add a sample for each new format or version, and never remake one."""
 
 import shutil
 from pathlib import Path
@@ -16,6 +16,10 @@ from attnpolicy.robustness.journal import Journal
 from attnpolicy.robustness.replay import replay
 from attnpolicy.robustness.report import Report
 from attnpolicy.robustness.suite_files import read_suite
+from attnpolicy.training.before_after import Hardening
+from attnpolicy.training.sweep_files import read_sweep
+from attnpolicy.training.sweep_results import read_result
+from attnpolicy.training.sweep_summary import Summary
 
 SAMPLES = Path(__file__).parent / "samples"
 CONDITIONS = ["gaussian_noise=0.01", "gaussian_noise=0.02", "lag", "slippery"]
@@ -38,7 +42,10 @@ def test_a_policy_file_takes_the_actions_in_its_recording():
     assert actions == np.load(SAMPLES / "recording.npz")["actions"].tolist()
 
 
-@pytest.mark.parametrize(("name", "recipe", "steps"), [("run", "quick", 400), ("run-doad", "quick-doad", 200)])
+@pytest.mark.parametrize(
+    ("name", "recipe", "steps"),
+    [("run", "quick", 400), ("run-doad", "quick-doad", 200), ("run-unreal", "attentive-unreal", 200)],
+)
 def test_a_run_folder_exports_its_weights_and_resumes(tmp_path, name, recipe, steps):
     run, wanted = shutil.copytree(SAMPLES / name, tmp_path / name), values(SAMPLES / name / "policy.onnx")
     assert status_of("export", run, "-o", tmp_path / "again.onnx") == 0
@@ -78,3 +85,20 @@ def test_a_journal(tmp_path):
 def test_a_comparison_and_an_explanation():
     assert [row.condition for row in stored(Comparison, "comparison.json").rows] == ["clean", *CONDITIONS]
     assert [row.kind for row in stored(Explanation, "explain.json").maps][:3] == ["attention", "perturbation", "sarfa"]
+
+
+def test_a_hardening_run_and_its_report(tmp_path):
+    assert status_of("export", SAMPLES / "run-student", "-o", tmp_path / "again.onnx") == 0
+    np.testing.assert_allclose(values(tmp_path / "again.onnx"), values(SAMPLES / "run-student/policy.onnx"), atol=1e-4)
+    report = stored(Hardening, "hardening.json")
+    assert (len(report.rows("trained")), len(report.rows("held out")), report.clean.teacher_returns) == (
+        7,
+        10,
+        (10,) * 6,
+    )
+
+
+def test_a_sweep_finds_its_run_done():
+    [run] = read_sweep(SAMPLES / "sweep.toml", imports=["toys"]).runs
+    assert np.mean(read_result(SAMPLES, run.plan).evaluations[100]) == 3.5
+    assert [(agent.name, agent.iqm) for agent in stored(Summary, "sweep.json").agents] == [("no mask", 3.5)]

@@ -18,6 +18,7 @@ from attnpolicy.recordings import open_recording, write_recording
 from attnpolicy.robustness.harness import Name
 from attnpolicy.robustness.suites import Condition
 from attnpolicy.spec import EnvSpec
+from attnpolicy.terminal import Bar
 
 from .mixture import LARGEST
 
@@ -52,7 +53,7 @@ class ClipWorld(World):
 
 
 class Clips:
-    def __init__(self, path: Name, teacher: Policy, own: Sequence[Condition]) -> None:
+    def __init__(self, path: Name, teacher: Policy, own: Sequence[Condition], quiet: bool) -> None:
         self._recording = recording = open_recording(Path(path))
         length = recording.length or sum(1 for _ in recording.frames())
         if length < LEAST_FRAMES:
@@ -61,12 +62,13 @@ class Clips:
         whole = any(p.kind.family == "own" for c in own if c.perturbation for p in c.perturbation.layers())
         values: list[Floats] = []
         starts, shape, episode = [], (0, 0, 0), teacher.episode()
-        with closing(recording.frames()) as frames:
+        with closing(recording.frames()) as frames, Bar("Asking the teacher", self._split, quiet) as bar:
             for at, frame in enumerate(islice(frames, self._split)):
                 if at and at in recording.starts:
                     episode.close()
                     episode = teacher.episode()
                 decision = episode.act(frame, reward=self._reward(at))
+                bar.show(at, at, f"{at:,}/{self._split:,} frames")
                 kept = frame if whole or max(frame.shape) <= LARGEST else fit(frame, LARGEST)
                 if at // CLIP % -(-self._split * kept.size // MOST_BYTES) == 0:
                     starts += [len(values)] * (at % CLIP == 0 or at in recording.starts)

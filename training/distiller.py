@@ -90,7 +90,8 @@ class Distiller(Learner):
     def __init__(
         self, recipe: StudentRecipe, actions: int, device: torch.device, teach: Teach, own: Sequence[Perturbation] = ()
     ) -> None:
-        self.replay, self.online = Ring(recipe, device), Student(recipe, actions)
+        self.replay = Ring(recipe, device, torch.Size(recipe.frames.frame_shape).numel() + 4 * actions)
+        self.online = Student(recipe, actions)
         self.average = copy.deepcopy(self.online).requires_grad_(False).eval()
         super().__init__(recipe, {"online": self.online, "average": self.average}, device)
         self._teach, self._own = teach, own

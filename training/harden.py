@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
 from threading import Event
@@ -19,6 +20,7 @@ from attnpolicy.policy import Policy
 from attnpolicy.robustness.games import rehearse
 from attnpolicy.robustness.harness import Name, env_to_test, opened
 from attnpolicy.robustness.own import import_all
+from attnpolicy.robustness.perturbations import compose
 from attnpolicy.robustness.report import Report
 from attnpolicy.robustness.suite_files import assemble
 from attnpolicy.robustness.suites import Condition, Suite, distinct
@@ -61,7 +63,8 @@ def failed_in(path: Path, suite: Sequence[Condition], imported: frozenset[str]) 
 class _Lessons(trainer.Course):
     def __init__(self, teacher: Policy, own: Sequence[Condition], clips: Clips | None, words: list[str]) -> None:
         self._teacher, self._clips, self._words = teacher, clips, words
-        self._own = [condition.perturbation for condition in own if condition.perturbation]
+        layers = [condition.perturbation.layers() for condition in own if condition.perturbation]
+        self._own = [compose(*(replace(layer, window=None) for layer in each)) for each in layers]  # spells are short
 
     def worlds(self, plan: Plan) -> AbstractContextManager[Sequence[World]]:
         return nullcontext(self._clips.worlds(plan.env, plan.recipe.worlds)) if self._clips else super().worlds(plan)
@@ -145,7 +148,7 @@ def harden(
         tested = suite_for(own)
         if place:
             rehearse(teacher, plan.env, own)
-        clips = stack.enter_context(Clips(frames, teacher, own)) if frames is not None else None
+        clips = stack.enter_context(Clips(frames, teacher, own, watcher is None)) if frames is not None else None
         words = ["attnpolicy", "harden", _public(teacher.source or teacher.name), "-o", output.name]
         named = {
             "--env": env,

@@ -28,8 +28,9 @@ class Transitions(NamedTuple):
 class Ring:
     """One row for each step of all worlds. Sampling has fixed shapes and never waits for the device."""
 
-    def __init__(self, recipe: Recipe, device: torch.device) -> None:
-        require_memory(device, recipe.replay * torch.Size(recipe.frames.frame_shape).numel())
+    def __init__(self, recipe: Recipe, device: torch.device, beside: int = 0) -> None:
+        """`beside` is how many more bytes its learner keeps for each step."""
+        require_memory(device, recipe.replay * (torch.Size(recipe.frames.frame_shape).numel() + beside))
         self.recipe = recipe
         self.size = recipe.replay // recipe.worlds * recipe.worlds
         self.added = 0

@@ -111,10 +111,8 @@ def _inherit(learner: Learner, folder: Path, actions: tuple[str, ...]) -> Proven
     progress, tensors = runs.read_checkpoint(folder)
     recipe, old, new = learner.recipe, theirs.network, learner.recipe.network
     refitted = old.changed(**new.model_dump(include={*FrontEndSettings.model_fields, "pooled"}))
-    if (refitted, theirs.frames, progress.spec.actions) != (new, recipe.frames, actions) or old.pooled not in (
-        0,
-        new.pooled,
-    ):
+    fits = type(theirs) is type(recipe) and refitted == new and old.pooled in (0, new.pooled)
+    if not fits or (theirs.frames, progress.spec.actions) != (recipe.frames, actions):
         raise InputError(
             f"To start from {folder}, a run needs its learner, its actions and its frames.* and network.* settings. "
             "Only the front-end may differ, and network.pooled may rise from 0."

@@ -67,7 +67,7 @@ class UnrealLearner(Learner):
     online: ActorCritic
 
     def __init__(self, recipe: UnrealRecipe, actions: int, device: torch.device) -> None:
-        self.replay = Ring(recipe, device)
+        self.replay = Ring(recipe, device, 2 * recipe.frames.height * recipe.frames.width + 8 * recipe.network.memory)
         self.online, self.scale = ActorCritic(recipe.frames, recipe.network, actions), Scale()
         self.pixels = PixelControl(self.online) if recipe.pixel_control else None
         self.predictor = reward_predictor(self.online) if recipe.reward_prediction else None
