@@ -17,7 +17,7 @@ from attnpolicy.errors import InputError
 from attnpolicy.functions import FunctionPolicy
 from attnpolicy.recordings import write_recording
 from attnpolicy.robustness.harness import run_suite
-from attnpolicy.robustness.perturbations import CATALOGUE, from_function, make
+from attnpolicy.robustness.perturbations import CATALOGUE, compose, from_function, make
 from attnpolicy.robustness.suites import Condition, Suite
 from attnpolicy.rollout import Game, rollout
 from attnpolicy.spec import FrameSpec
@@ -73,7 +73,9 @@ def test_the_truth_about_a_spell_undoes_its_movement_and_its_negative(seed):
         patch.setattr(mixture, "NEGATIVE", 0.5)
         frame, truth = Mixture(np.random.default_rng(seed)).show(picture())
     steadied = told(truth).steady(torch.from_numpy(frame[None, None, ..., 0].copy()))[0][0, 0].numpy()
-    assert np.abs(steadied - picture()[..., 0])[16:32, 22:42].mean() < 4  # two resamplings blur a little; a pixel off gives 10
+    assert (
+        np.abs(steadied - picture()[..., 0])[16:32, 22:42].mean() < 4
+    )  # two resamplings blur a little; a pixel off gives 10
 
 
 def test_the_map_is_laid_back_on_the_frame_as_it_came():
@@ -204,3 +206,10 @@ def test_a_report_with_nothing_to_learn_from_is_refused(tmp_path):
     run_suite(teacher, perturb=lambda frame, rng: frame[:, ::-1], episodes=10, cases=0, out=tmp_path)
     with pytest.raises(InputError, match="your own function"):
         failed_in(tmp_path, [], frozenset())
+
+
+def test_the_shipped_student_plays_through_a_turned_shaking_tinted_camera():
+    policy, trouble = attnpolicy.load("pong-robust"), compose(make("rotation"), make("shake"), make("tint"))
+    with open_worlds(policy.spec.env.changed(max_steps=400), 1) as worlds:
+        *_, [last] = rollout(policy, worlds, [Game(0, trouble)])
+    assert last.score >= 0  # random play has about -8 by then

@@ -66,7 +66,7 @@ def test_a_file_alone_cannot_have_code_imported(tmp_path, monkeypatch):
 
 
 def test_a_path_in_a_file_is_relative_to_it(tmp_path):
-    (tmp_path / "yard.png").write_bytes((Path(__file__).parents[1] / "docs" / "pong.gif").read_bytes())
+    (tmp_path / "yard.png").write_bytes((Path(__file__).parents[1] / "docs" / "before-after.gif").read_bytes())
     [only] = read_suite(written(tmp_path, '[[conditions]]\nperturbation = "background"\npath = "yard.png"')).conditions
     assert dict(only.perturbation.options)["path"] == str(tmp_path / "yard.png")
 

@@ -268,10 +268,10 @@ def test_every_ablation_in_the_manual_makes_a_learner():
         assert learner.readings["loss"] > 0
 
 
-@pytest.mark.parametrize("name", ["pong-fic", "pong-doad", "pong-vadqn", "freeway"])
+@pytest.mark.parametrize("name", ["pong-fic", "pong-doad", "pong-vadqn", "pong-robust", "freeway", "breakout"])
 def test_a_shipped_agent_scores_and_gives_its_map(name):
     policy = attnpolicy.load(name)
     with open_worlds(policy.spec.env.changed(max_steps=400), 1) as worlds:
         *_, [last] = rollout(policy, worlds, [Game(0)])
-    assert last.score >= 2  # random play has about -8 in Pong by then, and 0 in Freeway
+    assert last.score >= 2  # random play has about -8 in Pong by then, 0 in Freeway and 1 in Breakout
     assert policy.episode().act(last.frame, saliency="attention").saliency.std() > 0

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+import attnpolicy
 from attnpolicy import envs
 from attnpolicy.envs import choose, describe, open_worlds
 from attnpolicy.errors import InputError
+from attnpolicy.rollout import Game, rollout
 from attnpolicy.spec import FrameSpec, PolicySpec
 
 
@@ -99,3 +101,10 @@ def test_car_racing_has_five_actions_and_rewards_driving(monkeypatch):
     world, arrivals = play(describe("CarRacing-v3"), [3] * 40)
     assert len(world.actions) == 5 and arrivals[-1].frame.shape == (96, 96, 3)
     assert sum(a.reward > 0 for a in arrivals) > 2
+
+
+def test_the_shipped_doom_agent_outlives_random_play():
+    policy = attnpolicy.load("doom-health")
+    with open_worlds(policy.spec.env.changed(max_steps=275), 1) as worlds:
+        *_, [last] = rollout(policy, worlds, [Game(0, saliency="attention")])
+    assert last.score >= 1000 and 0.68 < last.decision.saliency.min() < 0.75 < last.decision.saliency.max()

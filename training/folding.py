@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .attention import CoarseMask
-from .networks import MotionPatches, Network, QNetwork
+from .networks import MotionPatches, Network, QNetwork, standardise_for_export
 from .settings import PATCH
 from .student import Student
 
@@ -61,9 +61,7 @@ class Folded(nn.Module):
         return self.steadier.around(self._decide, observation) if self.steadier else self._decide(observation)
 
     def _decide(self, observation: Tensor) -> tuple[Tensor, ...]:
-        planes, height, width = self.frames.observation_shape
-        by_frame = observation.float().reshape(-1, self.frames.stack, self.frames.channels * height, width)
-        standard = F.instance_norm(by_frame, eps=1.0).reshape(-1, planes, height, width)
+        standard = standardise_for_export(observation, self.frames).reshape(-1, *self.frames.observation_shape)
         embedded, maps = F.conv2d(standard, self.first, self.first_bias, stride=PATCH), []
         if self.floor is not None:
             embedded, detected = embedded.split(self.widths, dim=1)

@@ -15,6 +15,16 @@ from .attention import CoarseMask, DoadMask, FicMask, FrontEnd, Shape, VadqnMask
 from .foveation import Foveation
 from .settings import PATCH, NetworkSettings, SightSettings
 
+LONGEST_SUM = 2**12  # past this, ONNX Runtime's own normalisation drifts, so rows are summed first
+
+
+def standardise_for_export(observations: Tensor, frames: FrameSpec) -> Tensor:  # -> [B, stack, channels * h, w]
+    by_frame = observations.float().reshape(-1, frames.stack, frames.channels * frames.height, frames.width)
+    if by_frame.shape[2] * frames.width <= LONGEST_SUM:
+        return F.instance_norm(by_frame, eps=1.0)
+    centred = by_frame - by_frame.mean(dim=3, keepdim=True).mean(dim=2, keepdim=True)
+    return centred / ((centred * centred).mean(dim=3, keepdim=True).mean(dim=2, keepdim=True) + 1).sqrt()
+
 
 class MotionPatches(nn.Module):
     """Turn a stack of bytes into what learns fastest: the changes between its frames, then the newest frame.
@@ -37,11 +47,11 @@ class MotionPatches(nn.Module):
     def forward(self, observations: Tensor) -> Tensor:  # [B, planes, H, W] -> [B, planes * 16, H / 4, W / 4]
         planes, height, width = self.frames.observation_shape
         rows, columns = height // PATCH, width // PATCH
-        flat = observations.float().reshape(-1, self.frames.stack, self.frames.channels * height * width)
         if torch.compiler.is_exporting():  # ONNX has no complex numbers
-            mixed = self.mix @ F.instance_norm(flat, eps=1.0)
+            mixed = self.mix @ standardise_for_export(observations, self.frames).flatten(2)
             cut = mixed.reshape(-1, planes, rows, PATCH, columns, PATCH)
             return cut.permute(0, 1, 3, 5, 2, 4).reshape(-1, *self.shape)
+        flat = observations.float().reshape(-1, self.frames.stack, self.frames.channels * height * width)
         mixed = self.mix @ F.layer_norm(flat, flat.shape[-1:], eps=1.0)
         # A patch's row of four floats moves four times faster as one 16-byte number.
         lines = mixed.view(torch.complex128).reshape(-1, planes, rows, PATCH, columns).permute(0, 2, 4, 1, 3)
