@@ -264,8 +264,11 @@ def test_every_ablation_in_the_manual_makes_a_learner():
     commands = [cell.split() for cell in table.split("`")[1::2] if cell.split()[0] in RECIPES]
     assert len(commands) > 15
     for name, *words in commands:
-        learner = warmed(name, *(word.strip("'") for word in words[1::2]))[0]
-        assert learner.readings["loss"] > 0
+        settings = [word.strip("'") for word in words[1::2]]
+        if "unreal" in name:  # test_unreal.py trains these
+            assert assign(make_plan(name, describe("Cue-v0")), settings).recipe != RECIPES[name]
+        else:
+            assert warmed(name, *settings)[0].readings["loss"] > 0
 
 
 @pytest.mark.parametrize("name", ["pong-fic", "pong-doad", "pong-vadqn", "pong-robust", "freeway", "breakout"])

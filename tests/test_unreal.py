@@ -28,7 +28,7 @@ SMALL = [
 TASKS = ("pixel_control", "value_replay", "reward_prediction")
 
 
-class Recall(gymnasium.Env):
+class FirstColour(gymnasium.Env):
     """The first frame is red or blue, and the next two are black. Naming the colour on the last earns 1."""
 
     observation_space, action_space = spaces.Box(0, 255, (20, 24, 3), np.uint8), spaces.Discrete(2)
@@ -44,7 +44,7 @@ class Recall(gymnasium.Env):
         return np.zeros((20, 24, 3), np.uint8), float(over and action == self.colour), over, False, {}
 
 
-gymnasium.register("Recall-v0", Recall, disable_env_checker=True)
+gymnasium.register("FirstColour-v0", FirstColour, disable_env_checker=True)
 
 
 def plan(name, env, *assignments):
@@ -170,7 +170,7 @@ def test_a_recorded_update_replays_like_the_code():
 
 @pytest.mark.parametrize(("memory", "least", "most"), [(32, 0.95, 1), (0, 0.25, 0.75)])
 def test_it_learns_to_remember_across_a_resume_and_cannot_without_the_lstm(memory, least, most, tmp_path):
-    run = plan("unreal", "Recall-v0", f"network.memory={memory}", "steps=6000")
+    run = plan("unreal", "FirstColour-v0", f"network.memory={memory}", "steps=6000")
     stop = Stop(3000)
     assert not trainer.train(run, tmp_path, CPU, watcher=stop, stop=stop.event)
     assert trainer.train(run, tmp_path, CPU, resume=True)

@@ -20,7 +20,9 @@ class Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags)
-        by_index = operation is torch.ops.aten.index.Tensor and all(i.dtype == torch.int64 for i in args[1])
+        by_index = operation is torch.ops.aten.index.Tensor and all(
+            i is None or i.dtype == torch.int64 for i in args[1]
+        )
         assert not waits or by_index, f"{operation} would wait for the device"
         result = operation(*args, **kwargs or {})
         if operation.namespace != "profiler":

@@ -4,7 +4,6 @@ import cv2
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from attnpolicy.spec import FrameSpec
 
@@ -27,6 +26,7 @@ class SpectralSaliency(nn.Module):
     def __init__(self, channels: int, rows: int, columns: int) -> None:
         super().__init__()
         side = min(SIDE, max(rows, columns))
+        self.sides = side, side
         self.residual = SpectralResidual(side, side, white=255)
         constants = {
             "down": stretch(rows, side).T.contiguous(),
@@ -38,13 +38,16 @@ class SpectralSaliency(nn.Module):
             self.register_buffer(name, constant, persistent=False)
 
     def forward(self, frames: Tensor) -> Tensor:  # [B, channels, h, w] from 0 to 1 -> [B, 1, side, side]
-        grey = (self.grey @ frames.flatten(2)).reshape(-1, *frames.shape[2:])
+        grey = (self.grey @ frames.reshape(-1, frames.shape[1], frames[0, 0].numel())).reshape(-1, *frames.shape[2:])
         energy: Tensor = (self.blur @ self.residual(self.down @ grey @ self.across) @ self.blur.T).square()
         return energy[:, None]
 
 
 class Foveation(FrontEnd):
     """S + alpha (1 - S), where S is the newest frame's saliency over its peak. It learns nothing."""
+
+    down: Tensor
+    across: Tensor
 
     def __init__(self, view: Shape, settings: SightSettings, frames: FrameSpec) -> None:
         super().__init__()
@@ -55,6 +58,9 @@ class Foveation(FrontEnd):
             if settings.saliency_model
             else SpectralSaliency(self.planes or 1, *self.size)
         )
+        down, across = map(stretch, self.saliency.sides, self.size)
+        self.register_buffer("down", down.T.contiguous(), persistent=False)
+        self.register_buffer("across", across, persistent=False)
 
     def chain(self) -> list[Layer]:
         return []
@@ -63,4 +69,5 @@ class Foveation(FrontEnd):
         picture = view[:, -self.planes :] if self.planes else view.abs().mean(dim=1, keepdim=True)
         found = self.saliency(picture).relu()
         weights = self.alpha + (1 - self.alpha) / found.amax(dim=(2, 3), keepdim=True).clamp(min=1e-12) * found
-        return F.interpolate(weights, self.size, mode="bilinear")
+        stretched: Tensor = self.down @ weights @ self.across
+        return stretched

@@ -119,7 +119,7 @@ class Anywhere(nn.Module):
         self.join.weight.data.mul_(2)
 
     def forward(self, grid: Tensor) -> Tensor:
-        sums: Tensor = self.join(F.max_pool2d(self.find(grid), self.places).flatten(1).relu())
+        sums: Tensor = self.join(F.max_pool2d(self.find(grid), self.places).reshape(-1, self.join.in_features).relu())
         return sums
 
 
