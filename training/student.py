@@ -15,6 +15,26 @@ from .settings import PATCH, StudentRecipe
 UNIT = 0.1  # of movement, where the frame runs from -1 to 1
 
 
+class Grid(nn.Module):
+    """Where 2 by 3 matrices take each pixel. It is linear in their six numbers, so a whole batch is one product.
+
+    Places stop at the outermost pixels, which repeats the edge: ONNX Runtime's own way to do so takes twice as long.
+    """
+
+    places: Tensor
+    edge: Tensor
+
+    def __init__(self, height: int, width: int) -> None:
+        super().__init__()
+        self.shape = -1, height, width, 2
+        places = F.affine_grid(torch.eye(6).reshape(6, 2, 3), [6, 1, height, width], align_corners=False)
+        self.register_buffer("places", places.flatten(1), persistent=False)
+        self.register_buffer("edge", 1 - 1 / torch.tensor([width, height]).repeat(height * width), persistent=False)
+
+    def forward(self, matrix: Tensor) -> Tensor:  # [B, 6] or [B, 2, 3] -> [B, height, width, 2]
+        return (matrix.reshape(-1, 6) @ self.places).minimum(self.edge).maximum(-self.edge).reshape(self.shape)
+
+
 class Steadier(nn.Module):
     """Guesses from one frame how the camera has moved, and whether the picture is a negative, and undoes both.
 
@@ -23,7 +43,6 @@ class Steadier(nn.Module):
     """
 
     identity: Tensor
-    places: Tensor
 
     def __init__(self, frames: FrameSpec) -> None:
         super().__init__()
@@ -33,29 +52,25 @@ class Steadier(nn.Module):
         self.guess = nn.Sequential(nn.Linear(16 * cells[0] * cells[1], 128), nn.ReLU(True), nn.Linear(128, 7))
         for weights in self.guess[-1].parameters():
             nn.init.zeros_(weights)
-        identity = torch.eye(2, 3)
-        # A matrix's sampling grid is linear in its six numbers, so a whole batch's grids are one product.
-        places = F.affine_grid(torch.eye(6).reshape(6, 2, 3), [6, *frames.frame_shape], align_corners=False).flatten(1)
-        self.register_buffer("identity", identity, persistent=False)
-        self.register_buffer("places", places, persistent=False)
+        self.register_buffer("identity", torch.eye(2, 3), persistent=False)
+        self.frame_grid, self.map_grid = Grid(frames.height, frames.width), Grid(frames.height // 2, frames.width // 2)
 
     def forward(self, frames: Tensor) -> Tensor:  # [B, channels, h, w] -> [B, 7]
         channels, height, width = self.frames.frame_shape
         standard = F.layer_norm(frames.float(), self.frames.frame_shape, eps=1.0)
-        cut = standard.reshape(-1, channels, height // PATCH, PATCH, width // PATCH, PATCH)
-        patches = self.embed(cut.permute(0, 2, 4, 1, 3, 5).flatten(3)).relu()  # quicker than a strided convolution
-        guess: Tensor = self.guess(self.look(patches.permute(0, 3, 1, 2)).relu().permute(0, 2, 3, 1).flatten(1))
+        if torch.compiler.is_exporting():  # each runtime is three times as quick in its own way
+            patches = F.conv2d(standard, self.embed.weight.reshape(-1, channels, PATCH, PATCH), self.embed.bias, PATCH)
+        else:
+            cut = standard.reshape(-1, channels, height // PATCH, PATCH, width // PATCH, PATCH)
+            patches = self.embed(cut.permute(0, 2, 4, 1, 3, 5).flatten(3)).permute(0, 3, 1, 2)
+        guess: Tensor = self.guess(self.look(patches.relu()).relu().permute(0, 2, 3, 1).flatten(1))
         return guess
-
-    def _sample(self, pictures: Tensor, matrix: Tensor) -> Tensor:
-        grid = (matrix.reshape(-1, 6) @ self.places).reshape(-1, self.frames.height, self.frames.width, 2)
-        return F.grid_sample(pictures, grid, padding_mode="border", align_corners=False)
 
     def steady(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """Return the frames as they would usually look, and the matrices that were undone."""
         guess = self(frames)
         matrix = self.identity + UNIT * guess[:, :6].reshape(-1, 2, 3).clamp(-4, 4)  # so that it has an inverse
-        steadied = self._sample(frames.float(), matrix)
+        steadied = F.grid_sample(frames.float(), self.frame_grid(matrix), align_corners=False)
         return torch.where(guess[:, 6:, None, None] > 0, 255 - steadied, steadied), matrix
 
     def around(self, core: Callable[[Tensor], tuple[Tensor | None, ...]], stacks: Tensor) -> tuple[Tensor | None, ...]:
@@ -66,7 +81,8 @@ class Steadier(nn.Module):
             return values, *maps
         a, b, x, c, d, y = matrix.reshape(-1, self.frames.stack, 6)[:, -1].split([1] * 6, dim=1)
         inverse = torch.cat([d, -b, b * y - d * x, -c, a, c * x - a * y], dim=1) / (a * d - b * c)
-        return values, self._sample(maps[0][:, None], inverse).squeeze(1)
+        laid = F.grid_sample(maps[0][:, None], self.map_grid(inverse), padding_mode="border", align_corners=False)
+        return values, laid.squeeze(1)
 
 
 class Student(QNetwork):
