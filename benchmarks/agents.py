@@ -5,20 +5,13 @@ from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
+from tables import header, row
+
 import attnpolicy
 from attnpolicy.agents import shipped
 from attnpolicy.envs import choose, open_worlds
 from attnpolicy.explain.run import explain, played
 from attnpolicy.robustness.harness import run_suite
-
-
-def row(*cells):
-    print("|", " | ".join(cells), "|", flush=True)
-
-
-def header(*titles):
-    row(*titles)
-    row(*["---"] * len(titles))
 
 
 def scores(policy, episodes, max_steps):
@@ -50,7 +43,6 @@ if __name__ == "__main__":
     header("Agent", f"{arguments.episodes} games", "Mean score", "Retention", "95% interval")
     for policy in policies:
         scores(policy, arguments.episodes, arguments.max_steps)
-    print()
     header("Agent", "Map", "Verdict", "Deletion", "Insertion", "Like a random head's", "Kept")
     for policy in policies:
         trust(policy, arguments.frames)

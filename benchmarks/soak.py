@@ -22,7 +22,7 @@ import attnpolicy
 from attnpolicy._rpc import policy_pb2 as pb
 from attnpolicy.agents import find
 from attnpolicy.envs import choose, open_worlds
-from attnpolicy.files import replacing
+from attnpolicy.files import write_bytes
 from attnpolicy.rollout import Game, rollout
 from attnpolicy.wire import SERVICE
 
@@ -109,8 +109,7 @@ class Soak:
 
     async def reload(self):
         self.files.reverse()
-        with replacing(self.file) as scratch:
-            scratch.write_bytes(self.files[-1])
+        write_bytes(self.file, self.files[-1])
         self.newest = next(version for version in self.expected if version != self.newest)
         await until(lambda: set(self.playing.values()) == {self.newest})
         self.counts["reloads"] += 1

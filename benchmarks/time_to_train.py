@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 import attnpolicy
 from attnpolicy.envs import choose, open_worlds
-from attnpolicy.rollout import WORLDS, Game, rollout
+from attnpolicy.rollout import WORLDS, scores
 
 SEEDS = range(1000, 1030)  # not the games that training evaluates on
 
@@ -21,8 +21,7 @@ SEEDS = range(1000, 1030)  # not the games that training evaluates on
 def score(path, sticky_actions):
     policy = attnpolicy.load(path)
     with open_worlds(choose(policy.spec, sticky_actions=sticky_actions), WORLDS) as worlds:
-        played = rollout(policy, worlds, [Game(seed) for seed in SEEDS])
-        return fmean(step.score for steps in played for step in steps if step.last)
+        return fmean(scores(policy, worlds, SEEDS))
 
 
 def main():
