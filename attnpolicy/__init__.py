@@ -1,7 +1,6 @@
 """Train visual-attention RL agents, serve them over gRPC, and find out what breaks them."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from attnpolicy.errors import (
     AttnPolicyError,
@@ -16,6 +15,7 @@ from attnpolicy.errors import (
     StaleError,
     UnavailableError,
 )
+from attnpolicy.lazy import on_first_use
 
 if TYPE_CHECKING:
     from attnpolicy.client.asynchronous import connect_async
@@ -45,20 +45,14 @@ __all__ = [
     "load",
 ]
 
-# Imported on first use, so that a client never loads ONNX Runtime and `--help` loads next to nothing.
-_HOMES = {
-    "connect": "client.blocking",
-    "connect_async": "client.asynchronous",
-    "load": "local",
-    "Decision": "policy",
-    "Episode": "policy",
-    "Policy": "policy",
-    "PolicySpec": "spec",
-}
-
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'attnpolicy' has no attribute {name!r}")
-        return getattr(import_module(f"attnpolicy.{_HOMES[name]}"), name)
+    __getattr__ = on_first_use(
+        __name__,
+        {
+            "client.blocking": ("connect",),
+            "client.asynchronous": ("connect_async",),
+            "local": ("load",),
+            "policy": ("Decision", "Episode", "Policy"),
+            "spec": ("PolicySpec",),
+        },
+    )

@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import ale_py
 import gymnasium
@@ -23,6 +23,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Space
 
 from attnpolicy.errors import InputError, UnknownNameError
 from attnpolicy.frames import Pixels
+from attnpolicy.modules import look_in
 from attnpolicy.spec import AtariSpec, EnvSpec, PolicySpec
 
 # Environments that come with an extra, by how their ids begin: the extra, its modules, and the usual options.
@@ -105,7 +106,6 @@ class AtariWorld(World):
         self._starting: Future[tuple[Any, dict[str, Any]]] | None = None
         self._lives = 0
         self._new_life = False
-        self.emulator_frames = 0
 
     def start(self, seed: int | None) -> None:
         self._starting = self._resets.submit(self._env.reset, seed=seed)
@@ -121,7 +121,7 @@ class AtariWorld(World):
             frames, reward, terminated, truncated, info = self._env.recv()
             self._new_life = bool(info["lives"][0] < self._lives)
             arrival = Arrival(frames[0, 0], float(reward[0]), bool(terminated[0]), bool(truncated[0]), self._new_life)
-        self._lives, self.emulator_frames = int(info["lives"][0]), int(info["episode_frame_number"][0])
+        self._lives = int(info["lives"][0])
         return arrival
 
     def close(self) -> None:
@@ -242,7 +242,8 @@ class GymWorld(World):
         self._env.close()
 
 
-def _is_image(seen: Space[Any]) -> bool:
+def is_image(seen: Space[Any]) -> TypeGuard[Box]:
+    """Whether observations are RGB or grey bytes, with any channels last."""
     return (
         isinstance(seen, Box) and seen.dtype == np.uint8 and len(seen.shape) > 1 and seen.shape[2:] in ((), (1,), (3,))
     )
@@ -250,14 +251,14 @@ def _is_image(seen: Space[Any]) -> bool:
 
 def _image_key(spec: EnvSpec, seen: Space[Any]) -> str | None:
     """The entry of a dictionary observation that holds the frames, or None if observations are plain images."""
-    key, images = spec.image_key, [k for k, part in seen.items() if _is_image(part)] if isinstance(seen, Dict) else []
+    key, images = spec.image_key, [k for k, part in seen.items() if is_image(part)] if isinstance(seen, Dict) else []
     if key is not None and images and key not in images:
         raise UnknownNameError(f"image of {spec.id}", key, images)
     if key is None and len(images) > 1:
         raise InputError(
             f"{spec.id} observes several images: {', '.join(images)}. Name one: --env '{spec.id}[{images[0]}]'"
         )
-    if not (images or _is_image(seen)):
+    if not (images or is_image(seen)):
         kind = f"{seen.dtype} arrays of shape {seen.shape}" if isinstance(seen, Box) else f"a {type(seen).__name__}"
         raise InputError(
             f"{spec.id} observes {kind}, not images. attnpolicy needs uint8 [height, width, 3] or "
@@ -297,7 +298,7 @@ def describe(env_id: str) -> EnvSpec:
         name, _, key = env_id[:-1].partition("[")
         return describe(name).changed(image_key=key.strip("'\" "))
     if ":" in env_id:
-        sys.path.append(str(Path.cwd()))  # `module:Name-v0` may name a module in the current folder
+        look_in(Path.cwd())  # `module:Name-v0` may name a module in the current folder
     keywords = _atari_keywords(env_id)
     if keywords is None:
         return EnvSpec(id=env_id, options=next((e[2] for start, e in EXTRAS.items() if env_id.startswith(start)), {}))

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from secrets import token_hex
+from tempfile import TemporaryFile
 
 from attnpolicy.errors import InputError
 
@@ -16,7 +18,7 @@ def replacing(path: Path) -> Iterator[Path]:
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file to write.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}{path.suffix}")  # encoders go by the suffix
+    scratch = path.with_name(f"{PARTIAL_PREFIX}{token_hex(8)}{path.suffix}")  # encoders go by the suffix
     try:
         yield scratch
         with scratch.open("r+b") as written:
@@ -30,3 +32,15 @@ def write_text(path: Path, text: str) -> None:
     """Write UTF-8 text atomically."""
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(data)
+
+
+def writable(folder: Path) -> Path:
+    """Make a folder and try it, so that one that cannot be written does not cost a whole run."""
+    folder.mkdir(parents=True, exist_ok=True)
+    TemporaryFile(dir=folder).close()
+    return folder

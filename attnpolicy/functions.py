@@ -2,23 +2,19 @@
 
 import inspect
 import math
-import sys
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable
-from importlib import import_module
-from operator import attrgetter
-from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 from zlib import crc32
 
 import numpy as np
 
-from attnpolicy.errors import InputError, UnknownNameError
+from attnpolicy.errors import InputError
 from attnpolicy.frames import Pixels, to_rgb, unpack
 from attnpolicy.importing.hints import Hints
+from attnpolicy.modules import blame
 from attnpolicy.policy import Policy
 from attnpolicy.spec import FrameSpec, PolicySpec
 from attnpolicy.turn import Answer, Memory, Turn
@@ -76,7 +72,7 @@ class FunctionPolicy(Policy):
                 self._instances[episode] = self._function()
             result = self._instances.get(episode, self._function)(frame)
         except (Exception, SystemExit) as error:
-            raise _blame(f"{self.name}, given a frame of shape {frame.shape},", error) from error
+            raise blame(f"{self.name}, given a frame of shape {frame.shape},", error) from error
         action = result.item() if hasattr(result, "item") and math.prod(getattr(result, "shape", ())) == 1 else result
         if not isinstance(action, int) or not 0 <= action < len(self.spec.actions):
             raise InputError(
@@ -97,42 +93,3 @@ def _kept(function: Callable[..., Any]) -> list[int]:
         held += [*named.globals.values(), *named.nonlocals.values(), *(function.__defaults__ or ())]
     held += [item for value in held if isinstance(value, list | deque) and len(value) <= MAX_STACK for item in value]
     return [crc32(value.tobytes()) for value in held if isinstance(value, np.ndarray)]
-
-
-def _blame(who: str, error: BaseException) -> InputError:
-    """Say what the user's code raised, and in which of its lines: the first is theirs, the last may be a library's."""
-    calls = traceback.extract_tb(error.__traceback__)
-    files = [call for call in calls if call.filename != __file__ and "importlib" not in call.filename]
-    own = [call for call in files if call.filename == files[0].filename]
-    where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
-    return InputError(f"{who} raised {type(error).__name__}{where}: {error}")
-
-
-def find_function(name: str) -> Callable[..., Any]:
-    """Import `module:function`, looking in the current folder too, or `path/to/file.py:function`."""
-    place, _, attribute = name.rpartition(":")
-    file = Path(place).expanduser().absolute() if place.endswith(".py") else None
-    if file and not file.is_file():
-        raise InputError(f"There is no file {place}. Check the path.")
-    folder, module_name = (file.parent, file.stem) if file else (Path.cwd(), place)
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))  # last, so that no file there stands in for a library
-    try:
-        module = import_module(module_name)
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
-            raise InputError(f"There is no module {module_name!r}, installed or in {folder}. Check its name.") from None
-        raise _blame(f"Importing {module_name}", error) from error
-    meant, found = folder / f"{module_name}.py", getattr(module, "__file__", None)
-    if meant.is_file() and not (found and meant.samefile(found)):
-        raise InputError(f"{meant} has the name of another Python module, {found or module_name}. Rename the file.")
-    try:
-        function: Callable[..., Any] = attrgetter(attribute)(module)
-    except AttributeError:
-        offered = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise UnknownNameError(f"function in {module_name} named", attribute, offered) from None
-    if not callable(function):
-        raise InputError(
-            f"{name} is a {type(function).__name__}. Name a function that takes a frame and returns an action."
-        )
-    return function

@@ -1,6 +1,6 @@
 """The one rollout loop. Training, playing, evaluating and testing all consume it."""
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -52,6 +52,9 @@ class Step:
     @property
     def last(self) -> bool:
         return self.terminated or self.truncated
+
+
+Watch = Callable[[list[Step]], None]
 
 
 class _Table:
@@ -155,3 +158,15 @@ def rollout(policy: Policy, worlds: Sequence[World], games: Iterable[Game], shif
     finally:
         for table in tables:
             table.episode.close()
+
+
+def scores(
+    policy: Policy, worlds: Sequence[World], seeds: Iterable[int], watch: Watch | None = None, epsilon: float = 0
+) -> tuple[float, ...]:
+    """Play a game on each seed, and return their scores in that order."""
+    found = {Game(seed, epsilon=epsilon): 0.0 for seed in seeds}
+    for steps in rollout(policy, worlds, list(found), shifts=2 if worlds[0].spec.atari else 1):
+        found |= {step.game: step.score for step in steps if step.last}
+        if watch:
+            watch(steps)
+    return tuple(found.values())

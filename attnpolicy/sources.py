@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import attnpolicy
+from attnpolicy.modules import find_function
 from attnpolicy.policy import Policy
 
 FUNCTION = re.compile(r"(.+\.py|\w[\w.-]*):[^\W\d][\w.]*")
@@ -23,7 +24,7 @@ def open_policy(name: str, env_id: str | None = None) -> Policy:
         policy.pin()  # a reload must not mix two versions' games into one result
         return policy
     if FUNCTION.fullmatch(name) and not Path(name).is_file():
-        from attnpolicy.functions import FunctionPolicy, find_function
+        from attnpolicy.functions import FunctionPolicy
 
         return FunctionPolicy(find_function(name), env_id, name)
     return attnpolicy.load(name)

@@ -2,8 +2,9 @@
 
 import logging
 from base64 import b64encode
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
@@ -19,7 +20,7 @@ from attnpolicy.files import replacing
 from attnpolicy.local import LocalPolicy, answer, carry, load
 from attnpolicy.model import Model, OnnxModel
 from attnpolicy.robustness.statistics import judge
-from attnpolicy.rollout import WORLDS, Game, Step, rollout, seed_range
+from attnpolicy.rollout import WORLDS, Watch, scores, seed_range
 from attnpolicy.spec import METADATA_KEY, PRECISE_KEY, EnvSpec, Int8Check
 from attnpolicy.turn import Answer, Query, Turn
 
@@ -61,20 +62,13 @@ def _feeds(model: Model, queries: Sequence[Query]) -> Feeds:
     return {"observation": np.array(stacks)} | (carried._asdict() if carried else {})
 
 
-def write_int8(source: Path, path: Path, env: EnvSpec, episodes: int, watch: Callable[[list[Step]], None]) -> Int8Check:
+def write_int8(source: Path, path: Path, env: EnvSpec, episodes: int, watch: Watch) -> Int8Check:
     """Write `source` with its large layers in int8, or raise if that changes its play. Plays `3 * episodes` games."""
     original, seeds = load(source), seed_range(0, episodes)
     if original.spec.int8:
         raise InputError(f"{source} is int8 already, so it stays as it is.")
-
-    def play(policy: LocalPolicy, epsilon: float = 0) -> list[float]:
-        scores: dict[int, float] = {}
-        for steps in rollout(policy, worlds, [Game(seed, epsilon=epsilon) for seed in seeds]):
-            watch(steps)
-            scores |= {step.game.seed: step.score for step in steps if step.last}
-        return [scores[seed] for seed in seeds]
-
     with open_worlds(env, min(WORLDS, episodes)) as worlds, replacing(path) as scratch:
+        play = partial(scores, worlds=worlds, seeds=seeds, watch=watch)
         clean = play(sampler := _Sampler(original.name, original.model))
         ranges, checks = sampler.halves()
         wanted = _actions(original, checks)

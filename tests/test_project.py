@@ -93,3 +93,10 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout_without_torch(tmp_path)
     report = json.loads((folder / "report.json").read_text())
     assert min(report["conditions"][0]["returns"]) > 0
     assert all(condition["retention"] > 0.7 for condition in report["conditions"])
+
+
+def test_files_that_are_written_side_by_side_keep_their_own_contents(tmp_path):
+    with replacing(tmp_path / "left.webm") as left, replacing(tmp_path / "right.webm") as right:
+        left.write_text("left")
+        right.write_text("right")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"left.webm": "left", "right.webm": "right"}

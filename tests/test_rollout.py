@@ -62,11 +62,11 @@ def test_ten_steps_are_forty_emulator_frames(env_id, sticky):
     with open_worlds(env, 1) as [world]:
         world.start(0)
         assert world.receive().frame.shape == (210, 160, 3)
-        before = world.emulator_frames
-        for _ in range(10):
+        counts = []
+        for _ in range(11):
             world.send(0)
-            world.receive()
-        assert world.emulator_frames - before == 40
+            counts.append(world._env.recv()[-1]["episode_frame_number"][0])
+        assert counts[-1] - counts[0] == 40
 
 
 def test_actions_are_matched_by_name_or_refused():

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Literal, NamedTuple
@@ -21,7 +22,7 @@ from attnpolicy.robustness.perturbations import CATALOGUE
 from attnpolicy.robustness.report import ConditionResult, Report
 from attnpolicy.robustness.statistics import Verdict, judge, percent
 from attnpolicy.robustness.suites import PAPER, Condition, Suite, at_severity, distinct
-from attnpolicy.rollout import WORLDS, Game, rollout, seed_range
+from attnpolicy.rollout import WORLDS, Game, rollout, scores, seed_range
 from attnpolicy.spec import EnvSpec, Settings, Stored
 from attnpolicy.terminal import GamesBar, say
 
@@ -133,15 +134,8 @@ class Trial:
             open_worlds(env, min(len(seeds), WORLDS)) as worlds,
             GamesBar("Comparing clean play", 3 * len(seeds), self.quiet) as bar,
         ):
-
-            def returns(policy: Policy, epsilon: float = 0) -> tuple[float, ...]:
-                scores: dict[int, float] = {}
-                for steps in rollout(policy, worlds, [Game(seed, epsilon=epsilon) for seed in seeds], shifts=2):
-                    scores |= {step.game.seed: step.score for step in steps if step.last}
-                    bar.watch(steps)
-                return tuple(scores[seed] for seed in seeds)
-
-            teacher, student, random = returns(self.teacher), returns(self.student), returns(self.student, 1)
+            play = partial(scores, worlds=worlds, seeds=seeds, watch=bar.watch)
+            teacher, student, random = play(self.teacher), play(self.student), play(self.student, epsilon=1)
         return judge_clean_play(teacher, student, random)
 
     def _clean_frames(self, path: Path) -> CleanPlay:
@@ -184,18 +178,18 @@ class Trial:
 def judge_clean_play(teacher: tuple[float, ...], student: tuple[float, ...], random: tuple[float, ...]) -> CleanPlay:
     """It got worse if the student keeps under `KEPT`, and is shown to keep less than all."""
     _, _, kept, interval = judge(student, teacher, random, KEPT)
-    scores = (
+    both = (
         f"the student scores {fmean(student):+,.1f} and its teacher {fmean(teacher):+,.1f}, over {len(teacher)} games"
     )
     verdict: Verdict = "inconclusive"
     if kept is None or interval is None:
-        reason = f"Clean play cannot be judged, since the teacher is not shown to beat random play: {scores}."
+        reason = f"Clean play cannot be judged, since the teacher is not shown to beat random play: {both}."
     elif kept >= KEPT:
-        verdict, reason = "pass", f"Clean play held: {scores}."
+        verdict, reason = "pass", f"Clean play held: {both}."
     elif interval[1] < 1:
-        verdict, reason = "fail", f"Clean play got worse: {scores}. More --steps, with --resume, may mend that."
+        verdict, reason = "fail", f"Clean play got worse: {both}. More --steps, with --resume, may mend that."
     else:
-        reason = f"Clean play may have got worse: {scores}. More --episodes, with --resume, would settle it."
+        reason = f"Clean play may have got worse: {both}. More --episodes, with --resume, would settle it."
     returns = {"teacher_returns": teacher, "student_returns": student, "random_returns": random}
     return CleanPlay(verdict=verdict, reason=reason, kept=kept, interval=interval, **returns)
 

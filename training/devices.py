@@ -10,13 +10,15 @@ import torch
 
 from attnpolicy.errors import InputError, UnknownNameError
 
+from .settings import DEVICES
+
 CONTAINER_LIMITS = [Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
 
 
 def choose_device(name: str) -> torch.device:
     """`auto` is the GPU if there is one. A GPU that was asked for and is absent is an error."""
-    if name not in ("auto", "cpu", "cuda"):
-        raise UnknownNameError("device", name, ("auto", "cpu", "cuda"))
+    if name not in DEVICES:
+        raise UnknownNameError("device", name, DEVICES)
     if name == "cuda" and not torch.cuda.is_available():
         raise InputError(f"PyTorch {torch.__version__} finds no CUDA GPU. Install a CUDA build, or pass --device cpu.")
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")

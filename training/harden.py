@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryFile
 from threading import Event
 
 import torch
@@ -14,7 +13,7 @@ import torch
 from attnpolicy.agents import find
 from attnpolicy.envs import World
 from attnpolicy.errors import InputError, UnknownNameError
-from attnpolicy.files import replacing
+from attnpolicy.files import writable, write_bytes
 from attnpolicy.local import LocalPolicy, load
 from attnpolicy.policy import Policy
 from attnpolicy.robustness.games import rehearse
@@ -160,8 +159,7 @@ def harden(
         course = _Lessons(teacher, own, clips, words)
         if not trainer.train(plan, folder, chosen, resume=resume, watcher=watcher, stop=stop, course=course):
             return None
-        with replacing(output) as scratch:
-            scratch.write_bytes((folder / runs.POLICY).read_bytes())
+        write_bytes(output, (folder / runs.POLICY).read_bytes())
         where = clips.hold_out(folder / "held-out.npz") if clips else plan.env
         trial = Trial(teacher, load(output), where, episodes, max_steps, quiet=watcher is None)
         return trial.report(tested, own, course.command(plan, folder), folder)
@@ -175,5 +173,4 @@ def _protect(teacher: Policy, output: Path, folder: Path) -> None:
         original = find(teacher.source)
         if any(path.exists() and path.samefile(original) for path in (output, folder / runs.POLICY)):
             raise InputError(f"That would overwrite {os.fspath(original)}, the original. Choose another -o or --out.")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    TemporaryFile(dir=output.parent).close()
+    writable(output.parent)

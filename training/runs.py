@@ -4,19 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
 from attnpolicy.errors import InputError
-from attnpolicy.files import PARTIAL_PREFIX, replacing, write_text
-from attnpolicy.importing.graphs import read_onnx
+from attnpolicy.files import PARTIAL_PREFIX, write_bytes, write_text
+from attnpolicy.importing.graphs import as_one_file
 from attnpolicy.spec import PolicySpec, Provenance, Settings, Stored
 
+from .locks import LOCK, holding
 from .recipes import AnyRecipe, Plan, differences
 
-PLAN, CHECKPOINT, POLICY, LOCK = "run.json", "checkpoint.safetensors", "policy.onnx", ".lock"
+PLAN, CHECKPOINT, POLICY = "run.json", "checkpoint.safetensors", "policy.onnx"
 SALIENCY = "saliency.onnx"  # a copy of `network.saliency_model`
 
 
@@ -65,27 +65,19 @@ def check_folder(folder: Path, plan: Plan, resume: bool) -> None:
 @contextmanager
 def claim(folder: Path, plan: Plan, resume: bool) -> Iterator[None]:
     """Hold the folder for this process, and record the plan in it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / LOCK).acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"Another process is training in {folder}. Stop it, or choose another --out.") from None
-    with lock:
+    with holding(folder, "Another process is training"):
         check_folder(folder, plan, resume)
         for leftover in folder.glob(f"{PARTIAL_PREFIX}*"):
             leftover.unlink()
         write_text(folder / PLAN, plan.model_dump_json(indent=2) + "\n")
         if (named := plan.recipe.network.saliency_model) and not (folder / SALIENCY).exists():
-            source = Path(named).expanduser()
-            with replacing(folder / SALIENCY) as scratch:  # with any external weights inside it
-                scratch.write_bytes(read_onnx(source, source.read_bytes())[0].SerializeToString())
+            write_bytes(folder / SALIENCY, as_one_file(Path(named).expanduser()))
         yield
 
 
 def write_checkpoint(folder: Path, progress: Progress, tensors: dict[str, Tensor]) -> None:
     on_cpu = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    with replacing(folder / CHECKPOINT) as scratch:
-        scratch.write_bytes(save(on_cpu, {"progress": progress.model_dump_json()}))
+    write_bytes(folder / CHECKPOINT, save(on_cpu, {"progress": progress.model_dump_json()}))
 
 
 def read_checkpoint(folder: Path) -> tuple[Progress, dict[str, Tensor]]:

@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue, model_validator
 
 from attnpolicy.spec import FrameSpec, Settings
 
+DEVICES = ("auto", "cpu", "cuda")
 PATCH = 4  # the side, in pixels, of the squares that the encoder embeds and the mask weighs
 
 

@@ -7,21 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from filelock import FileLock, Timeout
-
 from attnpolicy.envs import open_worlds
 from attnpolicy.errors import InputError, UnknownNameError
-from attnpolicy.importing.graphs import read_onnx
+from attnpolicy.importing.graphs import as_one_file
 from attnpolicy.jobs.code import Code
 from attnpolicy.jobs.job import Errand, Files, Job, Send, write_files
 from attnpolicy.jobs.pool import Pool, check_pool, open_pool
 from attnpolicy.terminal import Bar, say
 
+from .locks import holding
+from .settings import DEVICES
 from .sweep_files import Run, Sweep
 from .sweep_results import Advance, Result, folder_files, read_result, write_result
 from .sweep_summary import Summary, summarise
 
-DEVICES = ("auto", "cpu", "cuda")
 BACKUP_SECONDS = 600  # between the checkpoints that a long run sends home
 
 
@@ -53,10 +52,11 @@ class _Entry(Errand):
         if self.result.finished:
             return None
         files = {path.name: path.read_bytes() for path in folder_files(self.folder) if self.result.step}
+        model = self.run.plan.recipe.network.saliency_model
         return Training(
             before=self.result,
             files=files,
-            saliency=_saliency_model(self.run),
+            saliency=as_one_file(Path(model).expanduser()) if model else None,
             device=self.device,
             backup_seconds=BACKUP_SECONDS,
         )
@@ -67,13 +67,6 @@ class _Entry(Errand):
             write_result(self.folder, news.result, news.files)
             self.result = news.result
         self.advance(self, news.step)
-
-
-def _saliency_model(run: Run) -> bytes | None:
-    if not (name := run.plan.recipe.network.saliency_model):
-        return None
-    path = Path(name).expanduser()
-    return bytes(read_onnx(path, path.read_bytes())[0].SerializeToString())  # with any external weights inside it
 
 
 def _own_gpus() -> int:
@@ -99,12 +92,7 @@ def run_sweep(
     if device not in DEVICES:
         raise UnknownNameError("device", device, DEVICES)
     out, note = Path(out), (lambda _: None) if quiet else say
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(out / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"Another sweep is running in {out}. Stop it, or choose another --out.") from None
-    with lock:
+    with holding(out, "Another sweep is running"):
         entries = [_Entry(run, out / run.folder, read_result(out / run.folder, run.plan)) for run in sweep.runs]
         left = [entry for entry in entries if not entry.result.finished]
         note(f"Sweep {sweep.name}: {len(entries) - len(left):,} of {len(entries):,} runs are done")

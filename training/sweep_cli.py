@@ -8,7 +8,7 @@ import typer
 from attnpolicy.cli import STATUS, Cluster, Imports
 from attnpolicy.errors import InputError
 
-from .cli import require_extra
+from .cli import Device, require_extra
 
 if TYPE_CHECKING:
     from .sweep_files import Sweep
@@ -23,7 +23,7 @@ def sweep(
         int | None, typer.Option(help="Runs at once on this machine.", show_default="1, or as many as the GPUs take")
     ] = None,
     cluster: Cluster = None,
-    device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
+    device: Device = "auto",
     runs_per_gpu: Annotated[
         int | None, typer.Option(help="How many runs share a GPU.", show_default="the file's, or 1")
     ] = None,

@@ -68,17 +68,13 @@ def _short_game(path: Path, env: "EnvSpec") -> None:
 
     from attnpolicy.envs import open_worlds
     from attnpolicy.local import load
-    from attnpolicy.rollout import Game, rollout
+    from attnpolicy.rollout import scores
     from attnpolicy.terminal import GamesBar, say
 
-    games = [Game(seed, epsilon=epsilon) for epsilon in (0.0, 1.0) for seed in range(GAMES)]
-    scores: dict[Game, float] = {}
     say(f"Playing {GAMES} games of up to {STEPS} steps in {env.summary}")
-    with open_worlds(env.changed(max_steps=STEPS), GAMES) as worlds, GamesBar("Playing", len(games)) as bar:
-        for steps in rollout(load(path), worlds, games):
-            bar.watch(steps)
-            scores |= {step.game: step.score for step in steps}
-    own, chance = (fmean(scores[game] for game in half) for half in (games[:GAMES], games[GAMES:]))
+    with open_worlds(env.changed(max_steps=STEPS), GAMES) as worlds, GamesBar("Playing", 2 * GAMES) as bar:
+        policy = load(path)
+        own, chance = (fmean(scores(policy, worlds, range(GAMES), bar.watch, epsilon)) for epsilon in (0, 1))
     say(f"Mean score {own:+.1f}; random play {chance:+.1f}", "bold")
     if own <= chance:
         say(

@@ -58,6 +58,11 @@ def read_onnx(path: Path, data: bytes) -> tuple[ModelProto, set[Path]]:
     return model, used
 
 
+def as_one_file(path: Path) -> bytes:
+    """A model with any external weights inside it."""
+    return bytes(read_onnx(path, path.read_bytes())[0].SerializeToString())
+
+
 def _garbled(part: Message) -> bool:
     """Protobuf hands over text that is not UTF-8 as bytes."""
     texts = [field for field in part.DESCRIPTOR.fields if field.type == field.TYPE_STRING]

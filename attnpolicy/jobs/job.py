@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import ConfigDict
 
-from attnpolicy.files import replacing
+from attnpolicy.files import write_bytes
 from attnpolicy.spec import Settings
 
 Files = dict[str, bytes]  # by relative path
@@ -53,5 +53,4 @@ class News(bytes, Enum):
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, data in files.items():
-        with replacing(folder / name) as scratch:
-            scratch.write_bytes(data)
+        write_bytes(folder / name, data)

@@ -1,14 +1,14 @@
 """Testing in live games: every condition and random play on the same seeds."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import cache
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from attnpolicy.policy import Policy
-from attnpolicy.rollout import Step, match_actions
+from attnpolicy.rollout import Watch, match_actions
 from attnpolicy.spec import EnvSpec
 from attnpolicy.terminal import GamesBar, say
 
@@ -27,8 +27,6 @@ from .transfer import Change, open_changed
 
 CLIP_FRAMES = 30
 MAX_CLIPS = 8  # with more conditions, each gets a still, to keep the page small
-
-Watch = Callable[[list[Step]], None]
 
 
 class _Lane(NamedTuple):

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
-from tempfile import TemporaryFile
 
 from attnpolicy.envs import choose, describe
 from attnpolicy.errors import AttnPolicyError, InputError
+from attnpolicy.files import writable
 from attnpolicy.jobs.pool import check_pool, open_pool
 from attnpolicy.pictures import embed
 from attnpolicy.policy import Policy
-from attnpolicy.rollout import WORLDS, seed_range
+from attnpolicy.rollout import WORLDS, Watch, seed_range
 from attnpolicy.sources import open_policy
 from attnpolicy.spec import AtariSpec, EnvSpec, PolicySpec
 from attnpolicy.terminal import say
@@ -23,7 +23,7 @@ from .bench import Bench
 from .cases import NoCaseError
 from .crew import Crew, Player, code_behind
 from .footage import Footage
-from .games import Games, Schedule, Watch, rehearse
+from .games import Games, Schedule, rehearse
 from .limits import find_limits
 from .own import import_all
 from .report import ConditionResult, Report
@@ -117,7 +117,7 @@ def run_suite(
         seeds = seed_range(seed, next(given for given in (episodes, suite.episodes, EPISODES) if given is not None))
         source = (playing.source or playing.name) if isinstance(policy, Policy) else os.fspath(policy)
         conditions = CLEAN, *suite.conditions
-        folder = None if out is None else _writable(Path(out))
+        folder = None if out is None else writable(Path(out))
         resumable = place is not None and playing.version not in NO_VERSION
         kept = journal.Journal(folder / journal.NAME if folder and resumable else None, resume)
         bench: Bench
@@ -165,12 +165,6 @@ def _place(policy: PolicySpec, env: EnvSpec | str | None, max_steps: int | None,
     if not isinstance(env, EnvSpec):
         return env_to_test(policy, env, max_steps, sticky)
     return choose(policy.changed(env=env), env.id, max_steps, sticky_actions=sticky)
-
-
-def _writable(folder: Path) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    TemporaryFile(dir=folder).close()  # a folder that cannot be written should not cost a whole run
-    return folder
 
 
 def _with_cases(

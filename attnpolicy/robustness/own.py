@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 from uuid import uuid4
@@ -14,8 +13,8 @@ from uuid import uuid4
 import gymnasium
 
 from attnpolicy.errors import InputError
-from attnpolicy.functions import find_function
 from attnpolicy.jobs.code import importable_name
+from attnpolicy.modules import find_function, find_module
 from attnpolicy.spec import Settings
 
 from .perturbations import Perturbation, from_function
@@ -25,17 +24,7 @@ REFERENCE = re.compile(r"[\w.-]+:\w+")
 
 def import_all(names: Iterable[str]) -> frozenset[str]:
     """Import modules that the user named, each as `package.module` or `folder/module.py`, and return their names."""
-    modules = set()
-    for name in map(os.fspath, names):
-        folder, module = (Path(name).parent, Path(name).stem) if name.endswith(".py") else (Path(), name)
-        if (place := str(folder.resolve())) not in sys.path:
-            sys.path.append(place)
-        try:
-            import_module(module)
-        except Exception as error:
-            raise InputError(f"{name} cannot be imported: {type(error).__name__}: {error}") from error
-        modules.add(module)
-    return frozenset(modules)
+    return frozenset(find_module(os.fspath(name)).__name__ for name in names)
 
 
 def require_imported(reference: str, imported: frozenset[str]) -> None:

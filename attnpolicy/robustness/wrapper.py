@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict
 from gymnasium.wrappers import AtariPreprocessing
 
+from attnpolicy.envs import is_image
 from attnpolicy.errors import InputError, UnknownNameError
 
 from .perturbations import Effect, Perturbation, from_function, make
@@ -81,9 +82,7 @@ def _widened(space: gymnasium.Space[Any], key: str | None) -> gymnasium.Space[An
         return Dict([(name, _widened(entry, None) if name == key else entry) for name, entry in space.items()])
     if key is not None:
         raise InputError(f"key={key!r} is for Dict observations, and these are a {type(space).__name__}.")
-    if not (
-        isinstance(space, Box) and space.dtype == np.uint8 and space.shape[1:] and space.shape[2:] in ((), (1,), (3,))
-    ):
+    if not is_image(space):
         raise InputError(
             f"Perturbations need uint8 [height, width, 3] or [height, width] images, not {space!s:.100}. "
             "Wrap the environment before its frames are scaled, stacked or transposed."

@@ -2,21 +2,23 @@
 
 from typing import TYPE_CHECKING
 
+from attnpolicy.lazy import on_first_use
+
 if TYPE_CHECKING:
     from .catalogue import CATALOGUE, PerturbationSpec, make
     from .core import Effect, Perturbation, compose, during
     from .functions import from_function
     from .kinds import Kind
 else:
-
-    def __getattr__(name):
-        """Import on first use, because `attnpolicy --help` imports this package for its command."""
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from . import catalogue, core, functions
-
-        return (vars(catalogue) | vars(core) | vars(functions))[name]
-
+    __getattr__ = on_first_use(
+        __name__,
+        {
+            "catalogue": ("CATALOGUE", "PerturbationSpec", "make"),
+            "core": ("Effect", "Perturbation", "compose", "during"),
+            "functions": ("from_function",),
+            "kinds": ("Kind",),
+        },
+    )
 
 __all__ = [
     "CATALOGUE",

@@ -9,6 +9,7 @@ import numpy as np
 
 from attnpolicy.errors import InputError
 from attnpolicy.frames import Pixels
+from attnpolicy.modules import blame
 
 from .core import Perturbation
 from .kinds import Kind, Moment
@@ -27,7 +28,7 @@ class _Checked:
         try:
             result = self.function(frame.copy(), rng, *([strength] if self.takes_strength else []))
         except Exception as error:
-            raise InputError(f"The perturbation {self.name} raised {type(error).__name__}: {error}") from error
+            raise blame(f"The perturbation {self.name}", error) from error
         if not isinstance(result, np.ndarray):
             raise InputError(
                 f"The perturbation {self.name} returned {type(result).__name__}. Return the frame's array."

@@ -1,0 +1,19 @@
+"""One process at a time in a run's or a sweep's folder."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from attnpolicy.errors import InputError
+
+LOCK = ".lock"
+
+
+def holding(folder: Path, rival: str) -> AbstractContextManager[object]:
+    """Make the folder and lock it. `rival` begins the message if it is taken."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        return FileLock(folder / LOCK).acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"{rival} in {folder}. Stop it, or choose another --out.") from None
