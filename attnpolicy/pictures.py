@@ -3,6 +3,7 @@
 import os
 from base64 import b64encode
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from io import BytesIO
 from itertools import chain
@@ -107,8 +108,12 @@ def write_video(path: Path, frames: Iterator[Pixels], rate: float) -> None:
         if not writer.isOpened():
             raise InputError(f"This build of OpenCV cannot write {path}. Name a .gif file instead.")
         try:
-            for frame in chain([first], frames):
-                writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
+            with ThreadPoolExecutor(1) as encoder:  # it works on one frame while the next is drawn
+                written = encoder.submit(lambda: None)
+                for frame in chain([first], frames):
+                    written.result()
+                    written = encoder.submit(writer.write, cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
+                written.result()
         finally:
             writer.release()
 

@@ -10,6 +10,7 @@ from attnpolicy.frames import Pixels
 from attnpolicy.pictures import side_by_side, thumbnail
 from attnpolicy.policy import Policy
 
+from .behaviour import remembers
 from .cases import MAX_LEAD_IN, NoCaseError, OnRecording, Showing, Trace, digest_of
 from .perturbations import Perturbation
 from .screening import Reel, Shot
@@ -45,12 +46,12 @@ class _Excerpt:
         if not self.shots or self.shots[-1].number != frame:
             raise InputError(f"{reel.path} has no frame {frame:,}. Is it the recording that was tested?")
 
-    def play(self, perturbation: Perturbation | None) -> list[tuple[Pixels, int, str]]:
-        """Each frame's thumbnail, action and digest."""
+    def play(self, perturbation: Perturbation | None, last: int = MAX_LEAD_IN) -> list[tuple[Pixels, int, str]]:
+        """The thumbnail, action and digest of each of the `last` frames."""
         effect, played = perturbation and perturbation.start(self.shots[0].seed), []
         with self._policy.episode() as episode:
             episode.observation, episode.state = self._before.observation, self._before.state
-            for shot in self.shots:
+            for shot in list(self.shots)[-last:]:
                 frame = effect.frame(shot.frame, shot.step) if effect else shot.frame
                 action = episode.act(frame, reward=shot.reward).action
                 action = effect.action(action, shot.step) if effect else action
@@ -73,7 +74,9 @@ class _Excerpt:
         return Showing(trace, before != after, summary, clip + clip[-1:] * CLIP_RATE, CLIP_RATE)
 
     def shrunk(self, perturbation: Perturbation) -> Perturbation | None:
-        action = cache(lambda candidate: self.play(candidate)[-1][1])
+        lasting = remembers(self._policy) or any(layer.kind.remembers for layer in perturbation.layers())
+        last = MAX_LEAD_IN if lasting else self._policy.spec.frames.stack
+        action = cache(lambda candidate: self.play(candidate, last)[-1][1])
         if action(perturbation) == action(None):
             return None
         span = self.shots[0].step, self.shots[-1].step
