@@ -1,5 +1,6 @@
 """The command line's arguments and exit statuses. The work, and its slow imports, are in `commands`."""
 
+import os
 import signal
 import sys
 from importlib.metadata import entry_points, version
@@ -188,13 +189,17 @@ def main() -> None:
             app.command(entry.name)(entry.load())
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the terminal's encoding lacks
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log repeats our errors, less clearly
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwind, so that children are stopped
     try:
         app(prog_name="attnpolicy")
     except (AttnPolicyError, OSError) as error:
         from attnpolicy.terminal import printable
 
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        text = str(error)
+        if isinstance(error, OSError) and error.filename:
+            text = f"Cannot use {error.filename}: {error.strerror}. Check that path."
+        print(f"Error: {printable(text)}", file=sys.stderr)
         sys.exit(BAD_INPUT)
     except Exception:  # such as an environment's own: Python's status, 1, would say that the policy failed
         sys.excepthook(*sys.exc_info())

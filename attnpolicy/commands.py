@@ -88,7 +88,7 @@ def play(name: str, setting: Setting, video: Path | None, record: Path | None) -
         with (
             open_worlds(env, width) as worlds,
             write_recording(record, worlds[0].rate) if record else nullcontext() as recorder,
-            GamesBar("Playing", len(games)) as bar,
+            GamesBar("Playing", len(games), cap=env.max_steps) as bar,
         ):
             say(f"Playing {policy.name} in {env.summary}")
             if video:
@@ -137,6 +137,9 @@ def replay(path: Path, name: str | None, frames: str | None, imports: list[str],
             else "This is another policy version"
         )
         say(f"{cause}. The case recorded: {case.summary}")
+    if case.game:
+        also = " The clean game is under that too." * (showing.trace.clean < case.game.floor)
+        say(f"This case fails with a score under {case.game.floor:+.4g}.{also}")
     if video:
         write_video(video, iter(showing.clip), showing.rate)
         say(f"Video: {video}")

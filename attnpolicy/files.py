@@ -17,7 +17,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` if the block ends without an error."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file to write.")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    _make_folder(path.parent)
     scratch = path.with_name(f"{PARTIAL_PREFIX}{token_hex(8)}{path.suffix}")  # encoders go by the suffix
     try:
         yield scratch
@@ -41,6 +41,12 @@ def write_bytes(path: Path, data: bytes) -> None:
 
 def writable(folder: Path) -> Path:
     """Make a folder and try it, so that one that cannot be written does not cost a whole run."""
-    folder.mkdir(parents=True, exist_ok=True)
+    _make_folder(folder)
     TemporaryFile(dir=folder).close()
     return folder
+
+
+def _make_folder(folder: Path) -> None:
+    if folder.is_file():
+        raise InputError(f"{folder} is a file, and a folder is needed. Choose another name.")
+    folder.mkdir(parents=True, exist_ok=True)

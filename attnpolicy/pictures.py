@@ -5,6 +5,7 @@ from base64 import b64encode
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from io import BytesIO
 from itertools import chain
 from pathlib import Path
@@ -112,7 +113,7 @@ def write_video(path: Path, frames: Iterator[Pixels], rate: float) -> None:
                 written = encoder.submit(lambda: None)
                 for frame in chain([first], frames):
                     written.result()
-                    written = encoder.submit(writer.write, cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
+                    written = encoder.submit(partial(writer.write, cv2.cvtColor(frame, cv2.COLOR_RGB2BGR)))
                 written.result()
         finally:
             writer.release()

@@ -58,7 +58,7 @@ def open_recording(path: Path | str, *, any_images: bool = False) -> Recording:
     path = Path(path).expanduser()
     if path.is_dir():
         return _open_folder(path, path, "*", any_images)
-    if not path.exists() and "*" in path.name and path.parent.is_dir():
+    if not path.exists() and set("*?[") & set(path.name) and path.parent.is_dir():
         return _open_folder(path, path.parent, path.name, any_images)
     if not path.is_file():
         raise InputError(f"There is no file or folder {path}.")

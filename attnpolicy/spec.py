@@ -50,7 +50,8 @@ class Stored(Settings):
 
 def problems(error: ValidationError) -> str:
     """Put a validation error on one line."""
-    return "; ".join(f"{'.'.join(map(str, e['loc'])) or 'value'}: {e['msg']}" for e in error.errors()[:5])
+    found = ((".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")) for e in error.errors()[:5])
+    return "; ".join(f"{place or 'value'}: {text.rstrip('.')}" for place, text in found)
 
 
 class FrameSpec(Settings):

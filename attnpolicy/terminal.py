@@ -73,9 +73,9 @@ class Bar:
 class GamesBar(Bar):
     """Progress through a number of games, fed with the rollout loop's steps."""
 
-    def __init__(self, title: str, games: int, quiet: bool = False) -> None:
+    def __init__(self, title: str, games: int, quiet: bool = False, cap: int = USUAL_GAME) -> None:
         super().__init__(title, games, quiet)
-        self._games = games
+        self._games, self._usual = games, min(cap, USUAL_GAME)
         self._steps = self._ended = self._longest = 0
         self._done = 0.0
 
@@ -86,7 +86,7 @@ class GamesBar(Bar):
         self._ended += sum(step.last for step in steps)
         self._longest = max(self._longest, *(step.index for step in steps if step.last), 0)
         # Games run side by side and end together, so those under way count by a guess of their length.
-        under_way = sum(min(0.95, step.index / (self._longest or USUAL_GAME)) for step in steps if not step.last)
+        under_way = sum(min(0.95, step.index / (self._longest or self._usual)) for step in steps if not step.last)
         self._advance(self._ended + under_way)
 
     def count(self, steps: int, lengths: Sequence[int]) -> None:
@@ -94,7 +94,7 @@ class GamesBar(Bar):
         self._steps += steps
         self._ended += len(lengths)
         self._longest = max(self._longest, *lengths, 0)
-        self._advance(max(self._ended, min(0.95 * self._games, self._steps / (self._longest or USUAL_GAME))))
+        self._advance(max(self._ended, min(0.95 * self._games, self._steps / (self._longest or self._usual))))
 
     def _advance(self, done: float) -> None:
         self._done = max(self._done, done)

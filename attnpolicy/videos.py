@@ -95,9 +95,11 @@ class _Child(NamedTuple):
         )
 
     def _damaged(self, count: int, cause: str) -> InputError:
+        fix = "Copy it again, or keep what is left of it with: ffmpeg -i FILE -c:v ffv1 mended.mkv"
+        if "moov atom" in cause:
+            fix = "An MP4 cannot be read without its end. Copy it again, or record to MKV, which can."
         return InputError(
-            f"{self.path} is damaged or cut short{f' after frame {count:,}' if count else ''}: {cause}. "
-            "Copy it again, or keep what is left of it with: ffmpeg -i FILE -c:v ffv1 mended.mkv"
+            f"{self.path} is damaged or cut short{f' after frame {count:,}' if count else ''}: {cause}. {fix}"
         )
 
 

@@ -39,6 +39,8 @@ def split_address(address: str) -> tuple[str, int]:
 
 def read_token(file: Path | None, given: str | None = None) -> str | None:
     """The bearer token: the one given, or a file's, or the environment's. No error ever shows it."""
+    if not isinstance(given, str | None):
+        raise InputError("`token` is the token's text. For a file, pass its read_text(), or set ATTNPOLICY_TOKEN_FILE.")
     source = "The token" if given is not None else str(file or TOKEN_VARIABLE)
     if given is None:
         given = file.read_text("utf-8-sig", errors="replace") if file else os.environ.get(TOKEN_VARIABLE)

@@ -39,4 +39,7 @@ async def main(address, source):
             await asyncio.sleep(pause)
 
 
-asyncio.run(main(*sys.argv[1:3]))
+try:
+    asyncio.run(main(*sys.argv[1:3]))
+except* attnpolicy.AttnPolicyError as errors:
+    sys.exit(str(errors.exceptions[0]))

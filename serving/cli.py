@@ -1,6 +1,5 @@
 """The `serve` command."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,7 +17,7 @@ def _limit(text: str) -> Any:
 
 
 def serve(
-    policies: Annotated[list[str], typer.Argument(metavar="POLICY...", help="Shipped agents' names or policy files.")],
+    policies: Annotated[list[str], typer.Argument(metavar="POLICY", help="Shipped agents' names or policy files.")],
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Port 0 picks a free one.")] = "127.0.0.1:50051",
     metrics: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")] = None,
     health: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Answer probes here, without TLS.")] = None,
@@ -39,7 +38,6 @@ def serve(
     drain_seconds: Annotated[float, _limit("How long busy streams go on after SIGTERM.")] = 5,
 ) -> None:
     """Serve actions and saliency maps over gRPC. A policy file that changes is reloaded."""
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log repeats our errors, less clearly
     from attnpolicy.agents import find
 
     from .config import Config, Limits, Security

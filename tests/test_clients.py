@@ -307,6 +307,10 @@ def test_connect_explains_itself(address):
     assert caught.value.code == "NOT_FOUND"
     with pytest.raises(InputError, match="HOST:PORT"):
         attnpolicy.connect("127.0.0.1")
+    with pytest.raises(InputError, match="Write grpc://"):
+        attnpolicy.connect(f"http://{address}")
+    with pytest.raises(attnpolicy.UnavailableError, match="It has no TLS"):
+        attnpolicy.connect(f"grpcs://{address}")
     with serving({"echo": Echo()}) as stopped:
         pass
     with pytest.raises(attnpolicy.UnavailableError, match="Is `attnpolicy serve` running"):

@@ -191,15 +191,16 @@ def test_tls_client_certificates_and_the_token(serve, cli, keys, cue_file, monke
         assert "grpcs://" in server.said("Serving")
         with attnpolicy.connect(server.address, **good) as policy:
             assert policy.episode().act(flat(1)).action == 0
-        for change, error in [
-            ({"token": None}, attnpolicy.AuthError),
-            ({"token": TOKEN + "-not"}, attnpolicy.AuthError),
-            ({"cert": None, "key": None}, attnpolicy.UnavailableError),
-            ({"cert": keys / "stranger.pem", "key": keys / "stranger.key"}, attnpolicy.UnavailableError),
-            ({"ca": None}, attnpolicy.UnavailableError),
-            ({"ca": None, "cert": None, "key": None}, attnpolicy.UnavailableError),
+        for change, error, cause in [
+            ({"token": None}, attnpolicy.AuthError, "token is missing or wrong"),
+            ({"token": TOKEN + "-not"}, attnpolicy.AuthError, "token is missing or wrong"),
+            ({"token": keys / "token"}, InputError, "the token's text"),
+            ({"cert": None, "key": None}, attnpolicy.UnavailableError, "client certificate"),
+            ({"cert": keys / "stranger.pem", "key": keys / "stranger.key"}, attnpolicy.UnavailableError, "client cert"),
+            ({"ca": None}, attnpolicy.UnavailableError, "ATTNPOLICY_TLS_CA"),
+            ({"ca": None, "cert": None, "key": None}, attnpolicy.UnavailableError, "write grpcs://"),
         ]:
-            with pytest.raises(error) as caught:
+            with pytest.raises(error, match=cause) as caught:
                 attnpolicy.connect(server.address, **good | change)
             assert TOKEN not in str(caught.value)
         for name in ("ca", "cert", "key"):

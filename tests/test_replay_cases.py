@@ -115,10 +115,11 @@ def test_a_bad_case_file_is_named(tmp_path, text, message):
 
 
 def test_the_printed_command_replays_the_failure(cli, cue_file, tmp_path):
-    out, own = tmp_path / "vidéo 图", ["--env", "robustness_toys:Gate-v0", "--perturb", "robustness_toys:shifted"]
+    out, own = tmp_path / "vidéo 图", ["--env", "robustness_toys:Gate-v0", "--perturb", "robustness_toys.py:shifted"]
     printed = cli("test", cue_file, *own, "--episodes", 8, "--out", out, status=1)
     [command] = [shlex.split(line)[2:] for line in printed.splitlines() if "Replay:" in line]
     assert command[1] == str(out / json.loads((out / "report.json").read_text())["conditions"][1]["case_file"])
-    assert "reproduced exactly" in cli(*command, "--video", tmp_path / "clip.gif", status=1)
+    printed = cli(*command, "--video", tmp_path / "clip.gif", status=1)
+    assert "reproduced exactly" in printed and "fails with a score under" in printed
     with Image.open(tmp_path / "clip.gif") as clip:
         assert clip.n_frames == 31 and clip.width > 2 * clip.height

@@ -25,7 +25,7 @@ def test_the_files_agree_and_keep_names_as_text(tmp_path):
     page = report.write(folder).read_text(encoding="utf-8")
     assert "<script" not in page and "&lt;script&gt;" in page and "\x01" not in page and not re.search("https?:", page)
     assert page.count('src="data:image/gif;base64,') == 6 and "9 of 9 episodes were truncated" in page
-    assert "9 episodes miss a collapse in one game of ten 39% of the time" in page
+    assert "If one game in ten collapses, 9 episodes have a 39% chance of missing it" in page
     stored = (folder / "report.json").read_text(encoding="utf-8")
     assert Report.from_json(stored, "").model_dump() == report.model_dump()
     assert (json.loads(stored)["version"], json.loads(stored)["verdict"]) == (1, "fail")

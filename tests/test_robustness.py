@@ -50,6 +50,11 @@ def test_atari_is_tested_with_sticky_actions_unless_told_otherwise():
     assert [env_to_test(spec, **way).atari.sticky_actions for way in ways] == [0.25, 0.25, 0, 0]
 
 
+def test_games_that_are_cut_before_anyone_scores_settle_nothing():
+    clean = run_suite("pong", Suite("clean", ()), episodes=2, max_steps=5).conditions[0]
+    assert clean.verdict == "inconclusive" and "--max-steps" in clean.reason
+
+
 def test_a_conditions_threshold_comes_before_the_tests_and_that_before_the_suites():
     half = during(SHIFTED, 0, 1)  # 8 of 10, where random play gets a third
     suite = Suite("", (condition(half, name="a"), condition(half, name="b", threshold=0.2)), 0.95, episodes=12)

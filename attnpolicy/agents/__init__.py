@@ -1,6 +1,7 @@
 """The agents that ship in the package."""
 
 import os
+import re
 from pathlib import Path
 
 from attnpolicy.errors import InputError, UnknownNameError
@@ -21,6 +22,8 @@ def find(source: str | os.PathLike[str]) -> Path:
         return path
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name the policy file; a finished run has it at {path / 'policy.onnx'}.")
+    if re.fullmatch(r"(\[.+\]|[\w.-]+):\d+(/.*)?", str(source)):
+        raise InputError(f"There is no file {source}. For a server, write grpc://{source}, or call `connect`.")
     if path.suffix or len(path.parts) > 1:
         raise InputError(f"There is no file {path}. Check the path.")
     raise UnknownNameError("file or shipped agent", str(source), agents)

@@ -35,6 +35,13 @@ TYPES = {
     "RESOURCE_EXHAUSTED": errors.LimitError,
     "FAILED_PRECONDITION": errors.ResumeError,
 }
+CAUSES = {  # by the signs in gRPC's own account of a failed connection
+    "Connection refused": "Is `attnpolicy serve` running there?",
+    "CERTIFICATE_VERIFY_FAILED": "Its certificate is not trusted. Name its authority in ATTNPOLICY_TLS_CA or `ca`.",
+    "Hostname Verification": "Its certificate is for another name. Use an address that the certificate lists.",
+    "WRONG_VERSION_NUMBER": "It has no TLS. Write grpc://, and give no TLS files.",
+    "status: 502": "A proxy answers, but no server behind it does.",
+}
 
 
 class Connection(TypedDict, total=False):
@@ -100,8 +107,7 @@ class Replicas:
         """The typed error for a failure at the replica in use."""
         details = failure.details
         if failure.code == "UNAVAILABLE":
-            tls = "with these TLS files" if self._credentials else "without TLS (for TLS, write grpcs://)"
-            details = f"Cannot reach it. Is `attnpolicy serve` running there, {tls}? ({details})"
+            details = f"Cannot reach it. {_likely_cause(details, self._credentials is not None)} ({details})"
         elif failure.code == "FAILED_PRECONDITION":
             details = f"The episode cannot be resumed. {details}"
         return TYPES.get(failure.code, ServerError)(failure.code, f"Server {self.address}, {failure.code}: {details}")
@@ -153,9 +159,21 @@ class Attempts:
         return self._last if self._last and self._last.code == "UNAVAILABLE" else self._replicas.timed_out()
 
 
+def _likely_cause(details: str, secure: bool) -> str:
+    for sign, cause in CAUSES.items():
+        if sign in details:
+            return cause
+    if secure:
+        return "Is it up? If it requires a client certificate, name one in ATTNPOLICY_TLS_CERT and ATTNPOLICY_TLS_KEY."
+    return "Is it up? If it has TLS, write grpcs://."
+
+
 def split_url(url: str) -> tuple[str, str]:
     """The address and the model in `[grpc[s]://]HOST:PORT[/MODEL]`."""
-    address, _, model = url.strip().removeprefix("grpcs://").removeprefix("grpc://").partition("/")
+    scheme, _, rest = url.strip().rpartition("://")
+    if scheme not in ("", "grpc", "grpcs"):
+        raise InputError(f"{url[:200]!r} is not a gRPC address. Write grpc://HOST:PORT, or grpcs:// for TLS.")
+    address, _, model = rest.partition("/")
     return address, model
 
 

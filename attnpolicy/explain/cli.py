@@ -58,7 +58,7 @@ def explain(
                 watch=lambda done: bar.show(done, done, f"{done:,}/{steps:,} frames"),
             )
     _print_scores(result)
-    say(f"Scored on {result.scored} of frames {skip} to {skip + result.frames - 1}, with a blurred and a flat fill.")
+    say(f"Frames scored: {result.scored} of {result.frames}. Each pair is with a blurred and a flat fill.")
     say(f"Video: {out.resolve() / 'explain.webm'}\nPage: {out.resolve() / 'explain.html'}")
 
 

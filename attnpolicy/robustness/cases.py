@@ -75,10 +75,8 @@ class Case(Stored):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        if not path.is_file():
-            raise InputError(
-                f"There is no case file {path}. A test writes them to the folder cases, beside its report."
-            )
+        if not path.is_file() or path.stem == "report":
+            raise InputError(f"There is no case in {path}. A test writes cases to the folder cases, beside its report.")
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is larger than a case can be, which is {MAX_BYTES:,} bytes.")
         return cls.from_json(path.read_bytes(), str(path))

@@ -17,7 +17,7 @@ def compare(
     sides: Annotated[
         list[Path],
         typer.Argument(
-            metavar="BASELINE [CANDIDATE]...", help="Each is a report, a folder of reports, or a CSV of game and score."
+            metavar="SIDE", help="The baseline, then any candidates: a report, a folder of them, or a CSV of scores."
         ),
     ],
     alpha: Annotated[float, typer.Option(help="The greatest chance of a false alarm, over everything tested.")] = 0.05,

@@ -21,7 +21,7 @@ from .journal import Journal, Outcome, key_of
 from .own import source_digest
 from .playing import Fixture, Round, play
 from .report import ConditionResult
-from .statistics import judge, judge_clean
+from .statistics import Judgement, judge, judge_clean
 from .suites import CLEAN, Condition
 from .transfer import Change, open_changed
 
@@ -89,7 +89,7 @@ class Games(Bench):
         total = sum(len(lanes) for _, lanes in groups) * len(self._schedule.seeds)
         if pictures and left < total and not self.quiet:
             say(f"Resuming: {total - left:,} of {total:,} episodes are kept from an interrupted test.")
-        with GamesBar(title, left, self.quiet) as bar:
+        with GamesBar(title, left, self.quiet, self.env.max_steps) as bar:
             if self._schedule.crew:
                 self._schedule.crew.play(rounds, self._schedule.worlds, self._schedule.journal, bar)
             else:
@@ -121,7 +121,11 @@ class Games(Bench):
         returns, truncated, steps, tallies, pictures = zip(*self._outcomes(lane), strict=True)
         clean, random = self._returns(self._clean), self._returns(self._random)
         there = self._returns(self._random_lane(condition.env)) if condition.env else None
-        if condition is CLEAN:
+        if condition is CLEAN and all(truncated) and clean == random:
+            judgement = Judgement(
+                "inconclusive", "Every game was cut short, level with random play. Raise --max-steps."
+            )
+        elif condition is CLEAN:
             judgement = judge_clean(clean, random)
         else:
             judgement = judge(returns, clean, random, condition.threshold_or(self.threshold), there)

@@ -34,7 +34,7 @@ def require_imported(reference: str, imported: frozenset[str]) -> None:
 
 
 def allowed_function(reference: str, imported: frozenset[str]) -> Any:
-    if not REFERENCE.fullmatch(reference):
+    if not REFERENCE.fullmatch(reference := reference.replace(".py:", ":")):
         raise InputError(f"A function is named as module:function, not {reference[:100]!r}.")
     require_imported(reference, imported)
     return find_function(reference)

@@ -156,7 +156,9 @@ class Report(Stored):
             ]
         missed = 0.9 ** len(self.seeds)
         if missed > 0.1 and any(c.verdict == "pass" for c in self.conditions[1:]):
-            return [f"{len(self.seeds)} episodes miss a collapse in one game of ten {missed:.0%} of the time."]
+            return [
+                f"If one game in ten collapses, {len(self.seeds)} episodes have a {missed:.0%} chance of missing it."
+            ]
         return []
 
     def explain(self, result: ConditionResult, folder: Path) -> str:

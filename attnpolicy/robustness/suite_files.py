@@ -139,11 +139,16 @@ def parse_perturbation(text: str, imported: frozenset[str] = frozenset()) -> Con
         for part in re.split(r"\s*\+\s*(?=[A-Za-z_])", text.strip()):
             head, *rest = re.split(r",\s*(?=[A-Za-z_])", part, maxsplit=1)
             name, *amount = (word.strip() for word in re.split("([=@])", head, maxsplit=1))
+            allowed = imported
+            if ":" in name:  # typing a function's name is consent to import it
+                place, _, function = name.rpartition(":")
+                [module] = import_all([place])
+                name, allowed = f"{module}:{function}", imported | {module}
+            if rest and re.split("[@,]", rest[0])[0] in CATALOGUE:
+                raise InputError("Join perturbations with + to apply them together, or repeat --perturb for each.")
             table = {"function" if ":" in name else "perturbation": name} | _pairs("".join(rest))
             if amount:
                 table["strength" if amount[0] == "=" else "severity"] = _value(amount[1])
-            # Typing a function's name is consent to import it.
-            allowed = imported | import_all([name.partition(":")[0]] if ":" in name else [])
             layers.append(_layer(table, allowed, Path()))
     return condition(compose(*layers), name=text.strip()[:MAX_NAME])
 

@@ -15,7 +15,7 @@ SHEET_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
 def perturbations(
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME]...", help="Perturbations or families.", show_default="all")
+        list[str] | None, typer.Argument(metavar="NAME", help="Perturbations or families.", show_default="all")
     ] = None,
     sheet: Annotated[Path | None, typer.Option(help="Draw a contact sheet: .png, .jpg or .webp.")] = None,
     frames: Annotated[Path | None, typer.Option(help="Draw it from an image, a video, a folder or an .npz.")] = None,
