@@ -3,9 +3,8 @@
 import os
 from base64 import b64encode
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from io import BytesIO
 from itertools import chain
 from pathlib import Path
@@ -110,10 +109,10 @@ def write_video(path: Path, frames: Iterator[Pixels], rate: float) -> None:
             raise InputError(f"This build of OpenCV cannot write {path}. Name a .gif file instead.")
         try:
             with ThreadPoolExecutor(1) as encoder:  # it works on one frame while the next is drawn
-                written = encoder.submit(lambda: None)
+                written: Future[object] = encoder.submit(lambda: None)
                 for frame in chain([first], frames):
                     written.result()
-                    written = encoder.submit(partial(writer.write, cv2.cvtColor(frame, cv2.COLOR_RGB2BGR)))
+                    written = encoder.submit(writer.write, cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
                 written.result()
         finally:
             writer.release()
