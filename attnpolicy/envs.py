@@ -202,7 +202,9 @@ class GymWorld(World):
             self._env = gymnasium.make(spec.id, **defaults)
         except (gymnasium.error.Error, ImportError, TypeError, ValueError, AssertionError) as error:
             _require_keywords(spec)
-            raise InputError(f"Gymnasium cannot make {spec.id}: {error}") from None
+            own = isinstance(error, gymnasium.error.NameNotFound) and not {":", "/"} & set(spec.id)
+            fix = f" If a module of yours registers it, write MODULE:{spec.id}" * own
+            raise InputError(f"Gymnasium cannot make {spec.id}: {error}{fix}") from None
         actions = self._env.action_space
         try:
             self._key = _image_key(spec, self._env.observation_space)
@@ -297,6 +299,8 @@ def describe(env_id: str) -> EnvSpec:
     if env_id.endswith("]") and "[" in env_id:
         name, _, key = env_id[:-1].partition("[")
         return describe(name).changed(image_key=key.strip("'\" "))
+    bare = env_id.removeprefix("ale_py:")  # Gymnasium would make these too, but with none of our Atari settings
+    env_id = next(filter(_atari_keywords, (bare, f"{bare}-v5", f"ALE/{bare}-v5", f"{bare}-v4")), env_id)
     if ":" in env_id:
         look_in(Path.cwd())  # `module:Name-v0` may name a module in the current folder
     keywords = _atari_keywords(env_id)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
+LONG_LIST = 40  # names: a good guess says more than these would
+
 
 class AttnPolicyError(Exception):
     """The base of every error that attnpolicy raises on purpose."""
@@ -19,7 +21,8 @@ class UnknownNameError(InputError):
         names = sorted(valid)
         nearest = get_close_matches(name, names, n=1)
         guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        super().__init__(f"There is no {kind} {name[:100]!r}.{guess} Choose from: {', '.join(names)}.")
+        choices = "" if guess and len(names) > LONG_LIST else f" Choose from: {', '.join(names)}."
+        super().__init__(f"There is no {kind} {name[:100]!r}.{guess}{choices}")
 
 
 class ServerError(AttnPolicyError):

@@ -13,6 +13,8 @@ from attnpolicy.frames import Floats, Pixels
 from attnpolicy.sessions import MAX_BATCH, open_session
 from attnpolicy.spec import METADATA_KEY, PRECISE_KEY, PolicySpec
 
+IMPORT_FIRST = "Give another ONNX file or a zip to `attnpolicy import` first. If it was one, is the file complete?"
+
 
 class Carried(NamedTuple):
     """What a recurrent policy takes besides its stack."""
@@ -49,15 +51,13 @@ class OnnxModel:
         # Read once, so that the version is that of the weights even if the file is being replaced.
         self.data = path.read_bytes() if data is None else data
         self.version = hashlib.sha256(self.data).hexdigest()[:16]
+        if METADATA_KEY.encode() not in self.data:
+            other = f"Name its function: {path}:act" if path.suffix == ".py" else IMPORT_FIRST
+            raise InputError(f"{path} has no attnpolicy spec, so it is not a policy file. {other}")
         self._session = open_session(self.data, str(path), threads, device)
         self.provider: str = self._session.get_providers()[0]
         metadata = self._session.get_modelmeta().custom_metadata_map
-        if METADATA_KEY not in metadata:
-            raise InputError(
-                f"{path} is an ONNX model, but has no attnpolicy spec to say how to feed it. "
-                "Make a policy file of it with `attnpolicy import`."
-            )
-        self.spec = PolicySpec.from_json(metadata[METADATA_KEY], f"The spec in {path}")
+        self.spec = PolicySpec.from_json(metadata.get(METADATA_KEY, ""), f"The spec in {path}")
         self._warm_up(path)
         self.original: OnnxModel | None = None
         if self.spec.int8 and data is None:

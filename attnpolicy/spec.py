@@ -51,7 +51,7 @@ class Stored(Settings):
 def problems(error: ValidationError) -> str:
     """Put a validation error on one line."""
     found = ((".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")) for e in error.errors()[:5])
-    return "; ".join(f"{place or 'value'}: {text.rstrip('.')}" for place, text in found)
+    return "; ".join(f"{place}: {text}".removeprefix(": ").rstrip(".") for place, text in found)
 
 
 class FrameSpec(Settings):
@@ -103,7 +103,8 @@ class EnvSpec(Settings):
         """The id, with the settings that change what a score means."""
         if self.atari is None:
             return self.id
-        return f"{self.id} (frame skip {self.atari.frame_skip}, sticky actions {self.atari.sticky_actions:g})"
+        fire = ", FIRE pressed for it" * self.atari.auto_fire
+        return f"{self.id} (frame skip {self.atari.frame_skip}, sticky actions {self.atari.sticky_actions:g}{fire})"
 
 
 class Provenance(Settings):

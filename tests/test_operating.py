@@ -169,7 +169,7 @@ def test_workers_end_with_a_killed_parent_and_a_bad_file_is_reported_once(serve,
         workers = children(server)
     eventually(lambda: not any(map(alive, workers)))
     cue_file.write_text("broken")
-    assert cli("serve", cue_file, "--workers", "2", "--listen", "127.0.0.1:0", status=2).count("not an ONNX") == 1
+    assert cli("serve", cue_file, "--workers", "2", "--listen", "127.0.0.1:0", status=2).count("not a policy file") == 1
 
 
 @pytest.fixture(scope="module")

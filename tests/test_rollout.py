@@ -69,6 +69,11 @@ def test_ten_steps_are_forty_emulator_frames(env_id, sticky):
         assert counts[-1] - counts[0] == 40
 
 
+@pytest.mark.parametrize("typed", ["Pong", "ALE/Pong", "ale_py:ALE/Pong-v5", "ale_py:PongNoFrameskip"])
+def test_every_spelling_of_an_atari_game_gets_its_settings(typed):
+    assert describe(typed) == describe("PongNoFrameskip-v4" if "NoFrameskip" in typed else "ALE/Pong-v5")
+
+
 def test_actions_are_matched_by_name_or_refused():
     env = describe("ALE/Pong-v5")
     with open_worlds(env.changed(atari=env.atari.changed(full_action_space=True)), 1) as [world]:

@@ -68,6 +68,16 @@ class Hardening(Stored):
     def filled(self) -> list[Group]:
         return sorted(set(self.groups.values()), reverse=True)
 
+    @property
+    def gaps(self) -> list[str]:
+        """Why a side has no figures."""
+        return [
+            f"The {side} has no retention, since the test's games do not show it to beat random play. "
+            "Raise --max-steps or --episodes, with --resume."
+            for side, report in (("teacher", self.teacher), ("student", self.student))
+            if report.conditions[0].figure is None
+        ]
+
     def rows(self, group: Group) -> list[Row]:
         pairs = map(Row, self.teacher.conditions, self.student.conditions)
         return [row for row in pairs if self.groups.get(row.before.name) == group]
@@ -146,8 +156,8 @@ class Trial:
             return CleanPlay(verdict="inconclusive", reason="The teacher values all actions alike.", kept=None)
         kept = float(np.sum(values[np.arange(len(values)), chosen] - values.mean(axis=1))) / lead
         reason = (
-            f"on {len(values):,} frames that it never saw, the student's choices keep {percent(kept)} of what the "
-            "teacher's gain over random ones, by the teacher's own values."
+            f"on {len(values):,} frames that it never saw, the student's choices keep {percent(kept)} of the "
+            "teacher's lead over random ones, by the teacher's own values."
         )
         if kept < KEPT_ON_FRAMES:
             return CleanPlay(verdict="fail", reason=f"Clean play got worse: {reason}", kept=kept)

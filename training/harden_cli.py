@@ -95,4 +95,6 @@ def _print(result: "Hardening") -> None:
         for before, after in result.rows(group):
             table.add_row(f"  {printable(before.name)}", *shown(before.figure, after.figure))
     console.print(table)
+    for gap in result.gaps:
+        say(gap)
     say(result.clean.reason, f"bold {COLOURS[result.clean.verdict]}")

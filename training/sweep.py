@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from attnpolicy.envs import open_worlds
 from attnpolicy.errors import InputError, UnknownNameError
 from attnpolicy.importing.graphs import as_one_file
 from attnpolicy.jobs.code import Code
@@ -17,7 +16,7 @@ from attnpolicy.terminal import Bar, say
 
 from .locks import holding
 from .settings import DEVICES
-from .sweep_files import Run, Sweep
+from .sweep_files import Run, Sweep, require_games
 from .sweep_results import Advance, Result, folder_files, read_result, write_result
 from .sweep_summary import Summary, summarise
 
@@ -96,9 +95,7 @@ def run_sweep(
         entries = [_Entry(run, out / run.folder, read_result(out / run.folder, run.plan)) for run in sweep.runs]
         left = [entry for entry in entries if not entry.result.finished]
         note(f"Sweep {sweep.name}: {len(entries) - len(left):,} of {len(entries):,} runs are done")
-        for env in {entry.run.plan.env.model_dump_json(): entry.run.plan.env for entry in left}.values():
-            with open_worlds(env, 1):  # a misspelt game should not wait for its turn to be noticed
-                pass
+        require_games(entry.run for entry in left)
         try:
             if left:
                 gpus = _own_gpus() if cluster is None and device != "cpu" else 0

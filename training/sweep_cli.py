@@ -38,7 +38,7 @@ def sweep(
     """Train and evaluate recipes by games by seeds, skipping what is done. Exits 1 if a run failed."""
     from attnpolicy.terminal import say
 
-    from .sweep_files import read_sweep, shipped
+    from .sweep_files import read_sweep, require_games, shipped
 
     if file is None:
         for name in shipped():
@@ -53,6 +53,7 @@ def sweep(
         imports=imports or (),
     )
     if dry_run:
+        require_games(chosen.runs)
         _list_runs(chosen, out)
         return
     if out is None:

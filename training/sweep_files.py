@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BeforeValidator, Field
 
 from attnpolicy import sweeps
-from attnpolicy.envs import describe
+from attnpolicy.envs import describe, open_worlds
 from attnpolicy.errors import InputError, UnknownNameError
 from attnpolicy.robustness.cases import slug
 from attnpolicy.robustness.own import import_all, modules_behind, require_imported
@@ -85,6 +85,14 @@ class Sweep(NamedTuple):
     runs: list[Run]  # a seed of everything comes before the next, so that a part of a sweep says the most
     runs_per_gpu: int
     modules: list[str]  # the user's own, which the games need
+
+
+def require_games(runs: Iterable[Run]) -> None:
+    """A misspelt game should not wait for its turn to be noticed. A plain Atari game is known to exist."""
+    for env in {run.plan.env.model_dump_json(): run.plan.env for run in runs}.values():
+        if env.atari is None or env.options:
+            with open_worlds(env, 1):
+                pass
 
 
 def shipped() -> dict[str, Path]:

@@ -21,9 +21,14 @@ def find(source: str | os.PathLike[str]) -> Path:
     if path.is_file():
         return path
     if path.is_dir():
-        raise InputError(f"{path} is a folder. Name the policy file; a finished run has it at {path / 'policy.onnx'}.")
+        raise InputError(
+            f"{path} is a folder. Name the policy file: a finished run has it at {path / 'policy.onnx'}, and "
+            "`attnpolicy export` makes one of an unfinished run."
+        )
     if re.fullmatch(r"(\[.+\]|[\w.-]+):\d+(/.*)?", str(source)):
         raise InputError(f"There is no file {source}. For a server, write grpc://{source}, or call `connect`.")
+    if re.fullmatch(r".{2,}:\w+", str(source)):
+        raise InputError(f"There is no file {source}. A function cannot be served or loaded, but `test` takes one.")
     if path.suffix or len(path.parts) > 1:
         raise InputError(f"There is no file {path}. Check the path.")
     raise UnknownNameError("file or shipped agent", str(source), agents)

@@ -79,6 +79,6 @@ def _short_game(path: Path, env: "EnvSpec") -> None:
     if own <= chance:
         say(
             "That is no better than random play. If the policy should be, check the lines above against its "
-            "training, and --pixel-range first.",
+            "training: for an ONNX file --pixel-range first, and for a zip its wrappers.",
             "yellow",
         )

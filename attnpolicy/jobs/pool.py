@@ -155,6 +155,8 @@ def check_pool(workers: int | None, cluster: str | None) -> None:
         raise InputError("Pass --workers for processes on this machine, or --cluster, but not both.")
     if workers is not None and not 1 <= workers <= MAX_WORKERS:
         raise InputError(f"--workers is 1 to {MAX_WORKERS:,}, not {workers}.")
+    if cluster is not None and find_spec("distributed") is None:
+        raise InputError("--cluster needs Dask. Install the `cluster` extra: in a checkout, pip install '.[cluster]'")
 
 
 @contextmanager
@@ -171,8 +173,6 @@ def open_pool(
     pool: Pool
     if cluster is None:
         pool = Processes(Room(workers or 1, gpus), note)
-    elif find_spec("distributed") is None:
-        raise InputError("--cluster needs Dask. Install the `cluster` extra: in a checkout, pip install '.[cluster]'")
     else:
         from .cluster import Cluster
 
