@@ -141,7 +141,7 @@ def test_a_reset_redraws_the_last_layers_on_schedule_and_never_the_mask():
     layers = {name.rpartition(".")[0] for name in changed if name.startswith(("online", "foresight"))}
     assert layers == {"online.encoder.convolutions.1", "foresight.last", "online.head.out"}
     weights = learner.online.head.out.weight
-    assert weights.abs().max().item() == pytest.approx((6 / sum(weights.shape)) ** 0.5, rel=0.01)  # Xavier's bound
+    assert weights.abs().max().item() == pytest.approx(0.1 / weights.shape[1] ** 0.5, rel=0.01)  # as small as at first
     assert torch.equal(learner.average.head.out.weight, weights)
     assert not any(learner.optimiser.state[weights][moment].any() for moment in ("exp_avg", "exp_avg_sq", "step"))
     ablated = changes_at(warmed("doad", 'reset_parts=["mask"]')[0], 20_000)

@@ -171,7 +171,8 @@ class Head(nn.Module):
         super().__init__()
         self.dueling, self.atoms, self.rows = settings.dueling, settings.atoms, actions + settings.dueling
         self.out = _linear(settings.hidden, self.rows * self.atoms, settings.noisy)
-        nn.init.uniform_(self.out.weight, -0.1 * settings.hidden**-0.5, 0.1 * settings.hidden**-0.5)
+        self.first_weight = 0.1 * settings.hidden**-0.5  # the largest: values start near 0
+        nn.init.uniform_(self.out.weight, -self.first_weight, self.first_weight)
         nn.init.zeros_(self.out.bias)
         support = torch.linspace(-settings.value_limit, settings.value_limit, self.atoms)
         self.register_buffer("support", support, persistent=False)

@@ -74,12 +74,13 @@ def _write(weights: Tensor, new: Tensor | float, chosen: Tensor, axis: int = 0) 
 
 
 def _redraw(network: QNetwork, layer: Layer, chosen: Tensor | None = None) -> Redrawn:
-    """Give units Xavier's uniform weights and no bias. None chooses all."""
+    """Give units Xavier's uniform weights, or the head its small first ones, and no bias. None chooses all."""
     axis = _unit_axis(layer)
     chosen = layer.weight.new_ones(layer.weight.shape[axis], dtype=torch.bool) if chosen is None else chosen
     bias = network.encoder.bias if layer.bias is None else layer.bias  # the embedding's is added after the map
-    redrawn = [_write(layer.weight, nn.init.xavier_uniform_(torch.empty_like(layer.weight)), chosen, axis)]
-    redrawn.append(_write(bias, 0.0, chosen))
+    drawn, small = torch.empty_like(layer.weight), network.head.first_weight
+    drawn = drawn.uniform_(-small, small) if layer is network.head.out else nn.init.xavier_uniform_(drawn)
+    redrawn = [_write(layer.weight, drawn, chosen, axis), _write(bias, 0.0, chosen)]
     if layer is network.encoder.dense[0] and isinstance(norm := network.encoder.dense[1], nn.LayerNorm):
         redrawn += [_write(norm.weight, 1.0, chosen), _write(norm.bias, 0.0, chosen)]
     if isinstance(layer, NoisyLinear):
