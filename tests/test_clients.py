@@ -204,6 +204,19 @@ def test_tasks_share_a_message_and_only_the_faulty_or_cancelled_ones_fail():
     assert [decision.values[2] for decision in after] == [2, 1, 1, 1, 2]
 
 
+def test_a_running_async_stream_hears_why_it_was_ended():
+    async def main(address):
+        async with await attnpolicy.connect_async(address) as policy:
+            first = policy.episode()
+            await first.act(flat(1))
+            with pytest.raises(attnpolicy.LimitError, match="at most 1 episodes"):
+                await policy.episode().act(flat(2))
+            assert (await first.act(flat(3))).frame_id == 1
+
+    with serving({"echo": Echo()}, episodes=1) as address:
+        run_async(main(address))
+
+
 def test_an_idle_episode_goes_on_unnoticed(connect):
     with serving({"echo": Echo()}, idle_seconds=0.3) as address, connect(address) as policy:
         episode = policy.episode()

@@ -13,6 +13,7 @@ from attnpolicy.errors import DroppedError, InputError, ServerError
 from attnpolicy.frames import Frame, Pixels
 from attnpolicy.turn import Answer, Decision, Memory, Options, Turn
 
+from .call import exchange_at_once
 from .replicas import Attempts, Connection, Failure, Replicas
 from .session import CHUNK, DESCRIBE, PLAY, Session, answers_in, closed_error
 
@@ -136,17 +137,20 @@ class AsyncPolicy(Session):
     async def _exchange(self, turns: list[Turn], due: float) -> list[Answer]:
         if self._outdated:
             await self._describe(due)
-        if self._call is None:
+        if not (running := self._call is not None):
             self._call = self._replicas.channel(grpc.aio).stream_stream(PLAY)(metadata=self._replicas.metadata)
         call, reader = self._call, None
         messages = math.ceil(sum(len(turn.episodes) for turn in turns) / CHUNK)
         try:
             async with asyncio.timeout(due - time.monotonic()):
-                # With several messages, read while writing, or each end could wait for the other.
-                reader = self._loop.create_task(_read(call, messages)) if messages > 1 else None
-                for request in self._requests(turns):
-                    await call.write(request)
-                answers = await (reader or _read(call, 1))
+                if running and messages == 1:
+                    response = await exchange_at_once(call, *self._requests(turns))
+                    answers = list(answers_in(response)) if response else None
+                else:  # read while writing, or each end could wait for the other
+                    reader = self._loop.create_task(_read(call, messages))
+                    for request in self._requests(turns):
+                        await call.write(request)
+                    answers = await reader
             if answers is None:
                 raise asyncio.InvalidStateError
             return answers

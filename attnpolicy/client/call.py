@@ -6,8 +6,10 @@ This is the one module that uses the layer beneath it, in the way that grpcio's 
 
 import math
 import time
+from asyncio import get_running_loop
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from importlib import import_module
 from threading import Event, Thread
 from typing import Any
@@ -81,6 +83,20 @@ class Call:
         self.cancel()
         while self._pending and not self._interrupted:
             self._wait()
+
+
+async def exchange_at_once(call: Any, request: bytes) -> bytes:
+    """Write and read on a running `grpc.aio` stream as one operation, which saves the loop a wake-up.
+
+    The response is empty if the stream has ended, or a proxy sent its error page.
+    """
+    operations = core.SendMessageOperation(request, 0), core.ReceiveMessageOperation(0)
+    with suppress(core.ExecuteBatchError):
+        await core.execute_batch(call._cython_call, operations, get_running_loop())
+        if (response := operations[1].message()) is not None:
+            return bytes(response)
+    await call.code()  # which says why, once it has come
+    return b""
 
 
 class Watchdog:
