@@ -1,4 +1,4 @@
-"""OpenCV's resize by area averaging, byte for byte, but several times faster for most grey frames.
+"""OpenCV's resize by area averaging, byte for byte, but several times faster for most frames.
 
 OpenCV goes pixel by pixel. Here whole rows are averaged at once, as small matrix products.
 """
@@ -25,13 +25,16 @@ def resizer(shape: tuple[int, ...], width: int, height: int) -> Callable[[Pixels
     rows, columns = shape[:2]
     opencv = partial(cv2.resize, dsize=(width, height), interpolation=cv2.INTER_AREA)
     shrinks = 2 * height <= rows <= 64 * height and width <= columns <= 64 * width and max(width, height) <= 512
-    if len(shape) > 2 or not shrinks or (rows % height == 0 and columns % width == 0):  # it is quick at whole factors
+    if not shrinks or (rows % height == 0 and columns % width == 0):  # it is quick at whole factors
         return opencv
     tile = rows // gcd(rows, height) * columns // gcd(columns, width)  # each mean is a whole number over this
     ties = tile % 2 == 0 or tile * CLOSE_CALL > 0.3
-    if ties and rows * columns < max(2**17, 4 * width * height * max(1, 2 * CLOSE_CALL * tile)):
+    if ties and rows * columns < (2 if shape[2:] else 1) * max(
+        2**17, 4 * width * height * max(1, 2 * CLOSE_CALL * tile)
+    ):
         return opencv  # settling the ties would cost more than the rest saves
-    return _Products(rows, columns, width, height, ties)
+    plane = _Products(rows, columns, width, height, ties)
+    return (lambda image: cv2.merge([plane(each) for each in cv2.split(image)])) if shape[2:] else plane
 
 
 def _shares(before: int, after: int, old: NDArray[np.intp]) -> NDArray[np.float32]:
@@ -55,7 +58,7 @@ class _Products:
         self._across = _shares(columns // blocks, width // blocks, np.arange(columns // blocks)).T.copy()
         self._blocks = (1 if height * blocks * self._across.size <= ONE_THREAD else height, -1, columns // blocks)
 
-    def __call__(self, image: Pixels) -> Any:
+    def __call__(self, image: Any) -> Any:
         image = np.ascontiguousarray(image)
         pieces = [shares @ image.take(under, 0).astype(np.float32) for under, shares in self._down]
         lines = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)

@@ -1,7 +1,7 @@
 """The one frame pipeline. Training, serving and testing all reach the network through it."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Literal, NamedTuple, cast, get_args
 
 import cv2
@@ -129,6 +129,8 @@ def _preparer(spec: FrameSpec, shape: tuple[int, ...], encoding: Encoding) -> Ca
     conversion = LAYOUTS[encoding].to_grey if grey else LAYOUTS[encoding].to_rgb
     seen = source.size[::-1] + (() if grey else (3,))
     resize = resizer(seen, *target.size)
+    if shape[0] * shape[1] > 2**17:
+        keep_freed_memory()
 
     def run(frame: Pixels) -> Pixels:
         image = frame[source] if cut else frame
@@ -141,6 +143,15 @@ def _preparer(spec: FrameSpec, shape: tuple[int, ...], encoding: Encoding) -> Ca
         return whole
 
     return run
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Once glibc has freed a block this large, it keeps up to twice as much for reuse.
+
+    Otherwise it gives large frames and maps back to the system, and faulting them in takes longer than making them.
+    """
+    np.empty(30 * 2**20, np.uint8)
 
 
 def push(spec: FrameSpec, stack: Pixels | None, prepared: Pixels) -> Pixels:  # [stack * channels, h, w]

@@ -4,14 +4,13 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, Literal, NamedTuple, Self, TypedDict, get_args
 
 import numpy as np
 
 from attnpolicy.drawing import Canvas, Overlay, canvas_for
 from attnpolicy.errors import InputError, LateError, UnknownNameError
-from attnpolicy.frames import Encoding, Floats, Frame, Pixels, prepare, push, unpack
+from attnpolicy.frames import Encoding, Floats, Frame, Pixels, keep_freed_memory, prepare, push, unpack
 from attnpolicy.spec import PolicySpec
 
 Saliency = Literal["attention", "perturbation", "sarfa"]
@@ -122,7 +121,7 @@ class Turn:
         if overlay and count and not any(self._kinds):
             raise InputError('An overlay shows a map. Ask for one too, such as saliency="attention".')
         if saliency is not None:
-            _keep_freed_memory()
+            keep_freed_memory()
         self._drawing = map_side, overlay
         self._asked: list[tuple[Pixels, PolicySpec, Canvas | None]] = []
 
@@ -162,15 +161,6 @@ class Turn:
             episode.spec, episode.version = spec, answer.version
             episode.decisions += 1
         return decisions
-
-
-@cache
-def _keep_freed_memory() -> None:
-    """Once glibc has freed a block this large, it keeps up to twice as much for reuse.
-
-    Otherwise it gives each call's maps back to the system, and faulting them in takes far longer than drawing them.
-    """
-    np.empty(30 * 2**20, np.uint8)
 
 
 def _each(given: Any, count: int) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import shlex
 import subprocess
 import sys
@@ -46,6 +45,14 @@ COMMANDS = [  # later ones read what earlier ones wrote
     "export run -o run.onnx",
     "import ppo.zip --env ALE/Pong-v5 -o ppo.onnx",
 ]
+# A small process in between, since a child's peak memory starts at its parent's.
+METER = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+status = subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL)
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(status not in (0, 1, 3))
+"""
 SB3 = """
 from stable_baselines3 import PPO
 from stable_baselines3.common import env_util, vec_env
@@ -55,13 +62,9 @@ PPO("CnnPolicy", vec_env.VecFrameStack(env_util.make_atari_env("ale_py:PongNoFra
 
 def attnpolicy(line):
     """Run the command line, and return its seconds and its peak memory in MB."""
-    began = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "attnpolicy", *shlex.split(line)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode not in (0, 1, 3):
-        sys.exit(process.returncode)
-    return time.perf_counter() - began, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    command = [sys.executable, "-c", METER, sys.executable, "-m", "attnpolicy", *shlex.split(line)]
+    seconds, peak = map(float, subprocess.check_output(command).split())
+    return seconds, peak / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def write_video(path, recording, size, count):

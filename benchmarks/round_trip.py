@@ -95,8 +95,9 @@ def measure(name, loads, interfaces):
         remote = stack.enter_context(attnpolicy.connect(address))
         clients = [through(local), through(remote), raw_client(channel, ""), inference_client(channel, local.name)]
         cells = [(load, at) for load in loads for at in range(interfaces) if at < 3 or load[1] == 1]
-        for _ in range(ROUNDS):
-            for load, at in random.sample(cells, len(cells)):
+        slow = [cell for cell in cells if cell[0][2] == "sarfa"]  # first: a server slows these for recent actions
+        for group in [slow] * ROUNDS + [[cell for cell in cells if cell not in slow]] * ROUNDS:
+            for load, at in random.sample(group, len(group)):
                 clients[at](frames[load], load[2])  # warm up
                 end = time.perf_counter() + SECONDS * interfaces
                 while (began := time.perf_counter()) < end:

@@ -32,10 +32,11 @@ class Version:
     async def answer(self, queries: Sequence[Query], alone: bool = False) -> list[Answer]:
         try:
             answers = await self._batcher.submit(queries, alone)
-            for at, query in enumerate(queries):
-                if query.saliency in PROBED:
-                    probes = await self._prober.probe(query, alone)
-                    answers[at] = answers[at]._replace(saliency=probes.map(query.saliency, answers[at].action))
+            if not (slow := [(at, query) for at, query in enumerate(queries) if query.saliency in PROBED]):
+                Prober.last_action = time.monotonic()
+            for at, query in slow:
+                probes = await self._prober.probe(query, alone)
+                answers[at] = answers[at]._replace(saliency=probes.map(str(query.saliency), answers[at].action))
             return answers
         except Exception as error:
             log.error("The model %r failed: %s", self.name, error)

@@ -13,10 +13,13 @@ from .batching import INLINE_SECONDS
 
 TURNS = 6  # of the event loop, which a request takes
 SLICE_SECONDS = 0.0001  # of probing between two turns of the event loop, if one probe is no slower
+LULL_SECONDS = 1  # after so long without a plain request, there is nobody to give way to
 
 
 class Prober:
     """Makes one map at a time. A thread would cost the other clients more, in waits for the interpreter's lock."""
+
+    last_action = -math.inf  # when any model of this process was last asked for no slow map
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -27,6 +30,7 @@ class Prober:
         async with self._turn:
             await _give_way()
             probes = Probes(query.observation)
+            alone = alone or time.monotonic() - Prober.last_action > LULL_SECONDS
             size = (INLINE_SECONDS if alone else SLICE_SECONDS) / self._seconds_each
             for stacks in probes.batches(max(1, int(min(BATCH, size)))):
                 await _give_way()

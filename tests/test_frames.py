@@ -100,6 +100,8 @@ def test_the_quick_resize_gives_opencvs_bytes(height, width, rows, columns, dark
     for shape, size in ((image.shape, (5 * width, 5 * height)), ((210, 160), (64, 64)), ((240, 250), (width, height))):
         part = image[: shape[0], : shape[1]]
         assert np.array_equal(resizer(shape, *size)(part), cv2.resize(part, size, interpolation=cv2.INTER_AREA))
+        rgb = np.dstack([part, part[::-1], ~part])
+        assert np.array_equal(resizer(rgb.shape, *size)(rgb), cv2.resize(rgb, size, interpolation=cv2.INTER_AREA))
 
 
 @pytest.mark.parametrize("colour", ["grey", "rgb"])

@@ -1,8 +1,10 @@
 """Showing a policy a recording, clean and under several perturbations at once, in constant memory."""
 
+import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple, TypeVar, cast
 
@@ -20,6 +22,7 @@ Item = TypeVar("Item")
 
 BATCH = 48  # frames or decisions that pass between threads at once
 BATCH_BYTES = 2**23  # and at most about so much of them
+LARGE, THREADS = 2**19, 4  # a frame of so many bytes is worth perturbing on several threads, a condition on each
 
 
 class Shot(NamedTuple):
@@ -71,16 +74,21 @@ class Views(NamedTuple):
 def _views(policy: Policy, shots: Iterable[Shot], perturbations: Sequence[Perturbation]) -> Iterator[Views]:
     """Perturb and resize. A policy leaves a frame of its own size as it is, so another thread can do both."""
     spec, raw = policy.spec.frames, is_function(policy)
-    for shot in shots:
-        if shot.step == 0:
-            effects = [perturbation.start(shot.seed) for perturbation in perturbations]
-        seen = prepare(spec, shot.frame)
-        inputs, thumbnails = [shot.frame if raw else seen], [thumbnail(shot.frame)]
-        for effect in effects:
-            same = (frame := effect.frame(shot.frame, shot.step)) is shot.frame
-            inputs.append(inputs[0] if same else frame if raw else prepare(spec, frame))
-            thumbnails.append(thumbnails[0] if same else thumbnail(frame))
-        yield Views(shot.number, shot.step, shot.reward, effects, seen.reshape(-1, spec.width), inputs, thumbnails)
+    own = any(layer.kind.family == "own" for each in perturbations for layer in each.layers())  # not thread-safe
+
+    def view(shot: Shot, clean: tuple[Pixels, Pixels], effect: Effect) -> tuple[Pixels, Pixels]:
+        frame = effect.frame(shot.frame, shot.step)
+        return clean if frame is shot.frame else (frame if raw else prepare(spec, frame), thumbnail(frame))
+
+    with ThreadPoolExecutor(min(THREADS, os.cpu_count() or 1)) as threads:
+        for shot in shots:
+            if shot.step == 0:
+                effects = [perturbation.start(shot.seed) for perturbation in perturbations]
+            seen = prepare(spec, shot.frame)
+            clean = shot.frame if raw else seen, thumbnail(shot.frame)
+            spread = map if own or shot.frame.size < LARGE else threads.map
+            inputs, thumbnails = map(list, zip(clean, *spread(partial(view, shot, clean), effects), strict=True))
+            yield Views(shot.number, shot.step, shot.reward, effects, seen.reshape(-1, spec.width), inputs, thumbnails)
 
 
 def _decoded(reel: Reel) -> Generator[list[Shot]]:
