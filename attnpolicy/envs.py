@@ -299,8 +299,9 @@ def describe(env_id: str) -> EnvSpec:
     if env_id.endswith("]") and "[" in env_id:
         name, _, key = env_id[:-1].partition("[")
         return describe(name).changed(image_key=key.strip("'\" "))
-    bare = env_id.removeprefix("ale_py:")  # Gymnasium would make these too, but with none of our Atari settings
-    env_id = next(filter(_atari_keywords, (bare, f"{bare}-v5", f"ALE/{bare}-v5", f"{bare}-v4")), env_id)
+    if env_id not in gymnasium.registry:  # Gymnasium makes these spellings too, but with none of our Atari settings
+        bare = env_id.removeprefix("ale_py:")
+        env_id = next(filter(_atari_keywords, (bare, f"{bare}-v5", f"ALE/{bare}-v5", f"{bare}-v4")), env_id)
     if ":" in env_id:
         look_in(Path.cwd())  # `module:Name-v0` may name a module in the current folder
     keywords = _atari_keywords(env_id)

@@ -13,7 +13,7 @@ from attnpolicy.frames import Floats, Pixels
 from attnpolicy.sessions import MAX_BATCH, open_session
 from attnpolicy.spec import METADATA_KEY, PRECISE_KEY, PolicySpec
 
-IMPORT_FIRST = "Give another ONNX file or a zip to `attnpolicy import` first. If it was one, is the file complete?"
+IMPORT_FIRST = "Give another ONNX file or a zip to `attnpolicy import` first. Otherwise, is the file complete?"
 
 
 class Carried(NamedTuple):

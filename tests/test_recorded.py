@@ -48,6 +48,16 @@ def test_agreement_is_counted_judged_and_not_called_a_score(recording, tmp_path)
     assert "Agreement is not a score" in page and half.moments[0].picture in page
 
 
+def test_perturbing_on_several_threads_changes_nothing(recording, monkeypatch):
+    def results():
+        extras = ["gaussian_noise@5", "delayed_frames=2", "shake@4", "tint", "occlusion@5"]
+        return run_suite(cue(), perturb=extras, frames=recording, cases=0).conditions
+
+    in_turn = results()
+    monkeypatch.setattr("attnpolicy.robustness.screening.LARGE", 0)
+    assert results() == in_turn and min(condition.agreement for condition in in_turn) < 1
+
+
 @pytest.mark.parametrize("resize", ["stretch", "pad", "crop"])
 @pytest.mark.parametrize("colour", ["grey", "rgb"])
 def test_the_network_gets_the_bytes_that_it_would_get_live(tmp_path, resize, colour):

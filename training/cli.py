@@ -61,7 +61,7 @@ def train(
     plan = make_plan(recipe, describe(env))
     if resume and (out / runs.PLAN).exists():
         stored = runs.read_plan(out)
-        plan = stored if (stored.name, stored.env.id) == (recipe, plan.env.id) else plan
+        plan = stored if stored.name == recipe and stored.env.id in (env, plan.env.id) else plan
     if atari_100k:
         if plan.env.atari is None:
             raise InputError(f"--atari-100k is for Atari games, and {env} is not one. Use --steps 100000.")

@@ -174,7 +174,7 @@ class Crew:
 
     def _deal(self, games: Round, size: int, worlds: int) -> list[Share]:
         """Like cards, so that each job has its part of the long games and of the slow perturbations."""
-        fixtures, hands = list(games.fixtures), math.ceil(games.size / size)
+        fixtures, hands = sorted(games.fixtures), math.ceil(games.size / size)
         whole = Share(
             player=self.player,
             env=games.env,
@@ -184,4 +184,5 @@ class Crew:
             fixtures=[],
             worlds=worlds,
         )
-        return [whole.model_copy(update={"fixtures": fixtures[hand::hands]}) for hand in range(hands)]
+        dealt = (sorted(fixtures[hand::hands], key=lambda game: (game.random, game.seed)) for hand in range(hands))
+        return [whole.model_copy(update={"fixtures": own}) for own in dealt]

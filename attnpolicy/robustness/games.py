@@ -98,11 +98,14 @@ class Games(Bench):
         return [self._judge(self._lane(condition)) for condition in conditions]
 
     def _round(self, change: Change, lanes: Sequence[_Lane]) -> Round:
-        first = self._schedule.seeds[0]
+        """Conditions take turns, so that the emulators work while a slow one is drawn. Short random games come last."""
+        seeds, outcomes = self._schedule.seeds, self._schedule.journal.outcomes
         fixtures = (
-            Fixture(lane.key, seed, lane.random, lane.clip_frames * (seed == first))
+            Fixture(lane.key, seed, random, lane.clip_frames * (seed == seeds[0]))
+            for random in (False, True)
+            for seed in seeds
             for lane in lanes
-            for seed in self._left(lane)
+            if lane.random == random and seed not in outcomes(lane.key)
         )
         perturbations = {lane.key: lane.condition.perturbation for lane in lanes if lane.condition.perturbation}
         return Round(self.env, change, perturbations, fixtures, sum(1 for lane in lanes for _ in self._left(lane)))
