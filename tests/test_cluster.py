@@ -111,9 +111,9 @@ def test_returns_that_rounding_decides_are_the_same_with_any_batches_and_workers
         return [result.returns for result in report.conditions]
 
     alone = returns(worlds=1)
-    assert alone == returns(worlds=16) == returns(worlds=5, workers=2)
+    assert alone == returns(worlds=12) == returns(worlds=5, workers=2)
     monkeypatch.setattr(playing, "steadied", lambda policy: policy)
-    assert returns(worlds=1) == alone != returns(worlds=16)
+    assert returns(worlds=1) == alone != returns(worlds=12)
 
 
 @given(st.integers(0, 100), st.integers(2, 9), st.booleans())

@@ -14,6 +14,7 @@ from training_toys import CPU, Recording, Stop
 import attnpolicy
 from attnpolicy.envs import open_worlds
 from attnpolicy.errors import InputError
+from attnpolicy.frames import align
 from attnpolicy.functions import FunctionPolicy
 from attnpolicy.recordings import write_recording
 from attnpolicy.robustness.harness import run_suite
@@ -83,7 +84,8 @@ def test_the_map_is_laid_back_on_the_frame_as_it_came():
     frame[10:14, 40:44] = 255
     moved, truth = Mixture(np.random.default_rng(0), [make("rotation", 20)], 1).show(frame)
     stack = torch.from_numpy(moved[None, None, ..., 0].copy())
-    seen = told(truth).around(lambda steadied: (None, steadied[:, 0]), stack)[1][0].numpy()
+    laid = told(truth).around(lambda steadied: (None, steadied[:, 0]), stack)[1][0].numpy()
+    seen = align(FrameSpec(height=48, width=64), laid / 255, 48, 64)
     assert (
         np.corrcoef(seen.ravel(), moved[..., 0].ravel())[0, 1]
         > 0.95

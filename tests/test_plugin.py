@@ -14,7 +14,7 @@ import sys
 
 def test_unrelated():
     assert [name for name in sys.modules if name.startswith("attnpolicy")] == [
-        "attnpolicy.errors", "attnpolicy", "attnpolicy.pytest_plugin"
+        "attnpolicy.errors", "attnpolicy.lazy", "attnpolicy", "attnpolicy.pytest_plugin"
     ]
 
 
