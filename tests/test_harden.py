@@ -86,11 +86,8 @@ def test_the_map_is_laid_back_on_the_frame_as_it_came():
     stack = torch.from_numpy(moved[None, None, ..., 0].copy())
     laid = told(truth).around(lambda steadied: (None, steadied[:, 0]), stack)[1][0].numpy()
     seen = align(FrameSpec(height=48, width=64), laid / 255, 48, 64)
-    assert (
-        np.corrcoef(seen.ravel(), moved[..., 0].ravel())[0, 1]
-        > 0.95
-        > np.corrcoef(seen.ravel(), frame[..., 0].ravel())[0, 1]
-    )
+    on_moved, on_first = (np.corrcoef(seen.ravel(), each[..., 0].ravel())[0, 1] for each in (moved, frame))
+    assert on_moved > 0.9 and on_first < 0.5  # the map has half the frame's resolution
 
 
 def test_the_mixture_leaves_the_held_out_families_alone_and_knows_nothing_of_own_functions():
