@@ -141,12 +141,14 @@ def test_resuming_continues_counters_schedules_optimiser_and_target(tmp_path):
     before, saved = runs.read_checkpoint(tmp_path)
     assert before.step == 500 and saved["adam.0.step"] == 101  # one update for each four steps from the 100th
 
+    time.sleep(1)
     watcher = train_until(540, plan("steps=1000"), tmp_path, resume=True)  # too soon for any update
     assert watcher.first == 504 and "do not hold the replay" in watcher.notes[0]
     restored = runs.read_checkpoint(tmp_path)[1]
     assert restored.keys() == saved.keys()
     assert all(torch.equal(restored[name], saved[name]) for name in saved if name != "samples")
 
+    time.sleep(1)  # TensorBoard orders a folder's logs by the second in their names
     assert train(plan("steps=1000"), tmp_path, CPU, resume=True)
     after, tensors = runs.read_checkpoint(tmp_path)
     assert after.step == 1000 and after.games > before.games and tensors["adam.0.step"] == 101 + 91

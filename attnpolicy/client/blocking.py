@@ -12,7 +12,7 @@ import grpc
 from attnpolicy.policy import Policy
 from attnpolicy.turn import Answer, Turn
 
-from .call import Call, Watchdog
+from .call import Call, Watchdog, keep_running
 from .replicas import Attempts, Connection, Failure, Replicas
 from .session import DESCRIBE, PLAY, Session, answers_in, closed_error
 
@@ -22,6 +22,7 @@ class RemotePolicy(Session, Policy):
 
     def __init__(self, replicas: Replicas) -> None:
         super().__init__(replicas)
+        keep_running()
         self._call: Call | None = None
         self._lock = Lock()
         self._watchdog = Watchdog()

@@ -10,6 +10,7 @@ from asyncio import get_running_loop
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from threading import Event, Thread
 from typing import Any
@@ -21,6 +22,12 @@ from .replicas import Failure
 core: Any = import_module("grpc._cython.cygrpc")
 
 CODES = {code.value[0]: code.name for code in grpc.StatusCode}
+
+
+@cache
+def keep_running() -> object:
+    """gRPC shuts down on a thread of its own once its last object is gone, and a fork meanwhile hangs. So keep one."""
+    return core.CompletionQueue()
 
 
 class Call:
