@@ -14,7 +14,6 @@ from training_toys import CPU, Recording, Stop
 import attnpolicy
 from attnpolicy.envs import open_worlds
 from attnpolicy.errors import InputError
-from attnpolicy.frames import align
 from attnpolicy.functions import FunctionPolicy
 from attnpolicy.recordings import write_recording
 from attnpolicy.robustness.harness import run_suite
@@ -84,10 +83,12 @@ def test_the_map_is_laid_back_on_the_frame_as_it_came():
     frame[10:14, 40:44] = 255
     moved, truth = Mixture(np.random.default_rng(0), [make("rotation", 20)], 1).show(frame)
     stack = torch.from_numpy(moved[None, None, ..., 0].copy())
-    laid = told(truth).around(lambda steadied: (None, steadied[:, 0]), stack)[1][0].numpy()
-    seen = align(FrameSpec(height=48, width=64), laid / 255, 48, 64)
-    on_moved, on_first = (np.corrcoef(seen.ravel(), each[..., 0].ravel())[0, 1] for each in (moved, frame))
-    assert on_moved > 0.9 and on_first < 0.5  # the map has half the frame's resolution
+    seen = told(truth).around(lambda steadied: (None, steadied[:, 0]), stack)[1][0].numpy()
+    assert (
+        np.corrcoef(seen.ravel(), moved[..., 0].ravel())[0, 1]
+        > 0.95
+        > np.corrcoef(seen.ravel(), frame[..., 0].ravel())[0, 1]
+    )
 
 
 def test_the_mixture_leaves_the_held_out_families_alone_and_knows_nothing_of_own_functions():

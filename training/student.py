@@ -53,7 +53,7 @@ class Steadier(nn.Module):
         for weights in self.guess[-1].parameters():
             nn.init.zeros_(weights)
         self.register_buffer("identity", torch.eye(2, 3), persistent=False)
-        self.frame_grid, self.map_grid = Grid(frames.height, frames.width), Grid(frames.height // 2, frames.width // 2)
+        self.grid = Grid(frames.height, frames.width)
 
     def forward(self, frames: Tensor) -> Tensor:  # [B, channels, h, w] -> [B, 7]
         channels, height, width = self.frames.frame_shape
@@ -70,7 +70,7 @@ class Steadier(nn.Module):
         """Return the frames as they would usually look, and the matrices that were undone."""
         guess = self(frames)
         matrix = self.identity + UNIT * guess[:, :6].reshape(-1, 2, 3).clamp(-4, 4)  # so that it has an inverse
-        steadied = F.grid_sample(frames.float(), self.frame_grid(matrix), align_corners=False)
+        steadied = F.grid_sample(frames.float(), self.grid(matrix), align_corners=False)
         return torch.where(guess[:, 6:, None, None] > 0, 255 - steadied, steadied), matrix
 
     def around(self, core: Callable[[Tensor], tuple[Tensor | None, ...]], stacks: Tensor) -> tuple[Tensor | None, ...]:
@@ -81,7 +81,7 @@ class Steadier(nn.Module):
             return values, *maps
         a, b, x, c, d, y = matrix.reshape(-1, self.frames.stack, 6)[:, -1].split([1] * 6, dim=1)
         inverse = torch.cat([d, -b, b * y - d * x, -c, a, c * x - a * y], dim=1) / (a * d - b * c)
-        laid = F.grid_sample(maps[0][:, None], self.map_grid(inverse), padding_mode="border", align_corners=False)
+        laid = F.grid_sample(maps[0][:, None], self.grid(inverse), padding_mode="border", align_corners=False)
         return values, laid.squeeze(1)
 
 
